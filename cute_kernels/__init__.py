@@ -1,0 +1,5 @@
+"""Fast Hopper and Blackwell kernels for torch tensors, written in the CuTe DSL."""
+
+from cute_kernels.runtime.launch import Launch
+
+__all__ = ["Launch"]

@@ -1,0 +1,160 @@
+"""Compile a kernel together with its native launcher, through the memory and disk caches."""
+
+import functools
+import inspect
+import shlex
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cutlass.cute as cute
+from cutlass import Int32, Int64, Uint8
+
+from cute_kernels.runtime import cache
+from cute_kernels.runtime.arguments import Group
+from cute_kernels.runtime.device import Dim3
+
+# The DSL keeps its compile state in globals: parallel compiles raise or return each other's kernels.
+_lock = threading.RLock()
+_compiled: dict[tuple["Program", str, bool], "Compiled"] = {}
+
+
+@dataclass(frozen=True)
+class Program:
+    """Everything about a launch that is fixed at compile time.
+
+    Its numbers are the grid, the cluster shape, the shared bytes and then those of the arguments. `pointers` pairs
+    the index of each number that is an address with the tensor that it is an offset into.
+    """
+
+    kernel: Any
+    arguments: Group
+    block: Dim3
+    clustered: bool
+    sized_shared: bool
+    dependent: bool
+    blocks_per_sm: int
+    number_count: int
+    tensor_count: int
+    pointers: tuple[tuple[int, int], ...]
+
+    def unpack(self, numbers: Sequence[Any], addresses: Sequence[Any]) -> tuple[Any, Any, Any, Iterator[Any]]:
+        """The grid, cluster, shared bytes and argument numbers of one launch, traced or plain."""
+        values = list(numbers)
+        for index, tensor in self.pointers:
+            values[index] = values[index] + addresses[tensor]
+        return tuple(values[:3]), tuple(values[3:6]), values[6], iter(values[7:])
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A compiled kernel. `binary` is the object file with its launcher; a kernel for the simulator has none."""
+
+    ptx: str
+    binary: bytes | None
+
+    @functools.cached_property
+    def function(self) -> Callable[..., None]:
+        """The launcher: `function(anchor, numbers, *addresses)` runs on the anchor's device and current stream."""
+        assert self.binary is not None
+        with _lock, tempfile.NamedTemporaryFile(suffix=".o") as file:
+            file.write(self.binary)
+            file.flush()
+            return cute.runtime.load_module(file.name, enable_tvm_ffi=True).launch
+
+
+def compile_program(program: Program, arch: str, *, simulated: bool) -> Compiled:
+    """The program compiled for `arch`. For the simulator, the PTX has source lines and there is no binary."""
+    memory_key = (program, arch, simulated)
+    if memory_key not in _compiled:
+        with _lock:
+            if memory_key not in _compiled:
+                _compiled[memory_key] = _load_or_compile(program, arch, simulated)
+    return _compiled[memory_key]
+
+
+class _Cached(BaseException):
+    """Stops a compile whose trace turned out to be on disk. The DSL would wrap an ordinary exception."""
+
+
+def _load_or_compile(program: Program, arch: str, simulated: bool) -> Compiled:
+    name, found = "", None
+
+    def look_up(*identity: object) -> None:
+        nonlocal name, found
+        name = f"{program.kernel.__name__[:60]}-{arch}-{cache.key(simulated, cache.library_digest(), *identity)}"
+        ptx, binary = cache.read(f"{name}.ptx"), None if simulated else cache.read(f"{name}.o")
+        if ptx is not None and (simulated or binary is not None):
+            found = Compiled(ptx.decode(), binary)
+            raise _Cached
+
+    def look_up_trace(_: Any, module: Any, __: Any) -> None:
+        look_up(module.operation.get_asm(enable_debug_info=simulated), program.number_count, program.tensor_count)
+
+    # Our own kernels are known by their source. Other code can depend on anything, so it is known by its trace.
+    ours = program.kernel.__module__.startswith("cute_kernels.")
+    try:
+        if ours:
+            look_up(
+                program.kernel.__module__, *(value for value in vars(program).values() if value is not program.kernel)
+            )
+        compiled = _compile(program, arch, simulated, None if ours else look_up_trace)
+    except _Cached:
+        assert found is not None
+        return found
+    cache.write(f"{name}.ptx", compiled.ptx.encode())
+    if compiled.binary is not None:
+        cache.write(f"{name}.o", compiled.binary)
+    return compiled
+
+
+def _compile(program: Program, arch: str, simulated: bool, after_trace: Callable[..., None] | None) -> Compiled:
+    anchor = cute.runtime.make_fake_tensor(Uint8, (cute.sym_int32(),), (cute.sym_int64(),))
+    args = (
+        anchor,
+        tuple(Int64(0) for _ in range(program.number_count)),
+        *(Int64(0) for _ in range(program.tensor_count)),
+        cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True),
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        options = f"--enable-tvm-ffi --gpu-arch {arch} --keep-ptx --dump-dir {shlex.quote(scratch)}"
+        result = cute.compile(
+            _launcher(program),
+            *args,
+            options=options + " --generate-line-info" * simulated,
+            no_jit_engine=True,
+            trace_finalize_hooks=after_trace,
+        )
+        ptx = result.__ptx__.rstrip("\0")
+        if simulated:
+            return Compiled(ptx, None)
+        result.export_to_c(f"{scratch}/launch.o", "launch")
+        return Compiled(ptx, Path(scratch, "launch.o").read_bytes())
+
+
+def _launcher(program: Program) -> Any:
+    """The host function `(anchor, numbers, *addresses, stream)` that encodes the tensor maps and launches."""
+
+    def host(anchor: cute.Tensor, numbers: cute.Shape, *rest: Any) -> None:
+        *addresses, stream = rest
+        grid, cluster, shared_bytes, values = program.unpack(numbers, addresses)
+        program.kernel(*program.arguments.traced(values)).launch(
+            grid=[Int32(size) for size in grid],
+            block=program.block,
+            cluster=[Int32(size) for size in cluster] if program.clustered else None,
+            smem=Int32(shared_bytes) if program.sized_shared else None,
+            min_blocks_per_mp=program.blocks_per_sm,
+            # Left open, the DSL asks the driver for the carve-out, and there may be no driver.
+            preferred_smem_carveout=100 if program.blocks_per_sm > 1 else None,
+            use_pdl=program.dependent,
+            stream=stream,
+        )
+
+    fixed = list(inspect.signature(host).parameters.values())[:2]
+    names = [*(f"address{i}" for i in range(program.tensor_count)), "stream"]
+    varying = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+    host.__signature__ = inspect.Signature(fixed + varying)  # type: ignore[attr-defined]
+    return cute.jit(preprocess=False)(host)

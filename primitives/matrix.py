@@ -1,0 +1,25 @@
+"""Warp-wide moves of 8×8 matrices of 16-bit elements between shared memory and registers.
+
+Lanes 8i to 8i + 7 each name one 16-byte row of matrix i. Lane t holds, in register i, row t / 4 of that matrix at
+columns 2 (t % 4) and the next; with `transpose`, rows and columns trade places.
+"""
+
+from primitives._asm import asm
+from primitives._define import SM90, primitive
+from primitives._operands import Fragment, Memory, registers, shared_address
+
+
+@primitive(SM90)
+def store(row: Memory, fragment: Fragment, *, transpose: bool = False) -> None:
+    """`stmatrix.sync.aligned.m8n8.xN[.trans].shared.b16` (sm_90+): write one matrix per register, 1, 2 or 4 of them.
+
+    The whole warp calls it. It is an ordinary shared store: others see it after a barrier.
+    """
+    words = registers("fragment", fragment)
+    if len(words) not in (1, 2, 4):
+        raise ValueError(f"fragment holds {4 * len(words)} bytes; pass 4, 8 or 16")
+    asm(
+        f"stmatrix.sync.aligned.m8n8.x{len(words)}{'.trans' if transpose else ''}.shared.b16 [$row], {{$words}};",
+        row=shared_address("row", row, 16),
+        words=words,
+    )
