@@ -1,0 +1,18 @@
+"""Tools for testing kernels: test data, guard bands, references and comparisons.
+
+`cute_kernels.testing.strategies` adds hypothesis strategies, and `cute_kernels.testing.fixtures` is a pytest plugin.
+"""
+
+from cute_kernels.testing.compare import Reference, assert_close, assert_equal, matmul_reference
+from cute_kernels.testing.data import Guarded, Layout, random_values, small_integers
+
+__all__ = [
+    "Guarded",
+    "Layout",
+    "Reference",
+    "assert_close",
+    "assert_equal",
+    "matmul_reference",
+    "random_values",
+    "small_integers",
+]
