@@ -22,6 +22,14 @@ from primitives.tensor_map import TensorMap
 from primitives.view import View
 
 
+@dataclass(frozen=True)
+class Address:
+    """A kernel argument that arrives as a `cute.Pointer` to the start of `view`, so no layout selects the code."""
+
+    view: View
+    alignment: int
+
+
 @dataclass
 class Numbers:
     """The run-time side of a launch. `values[i]` for `i` in `pointers` is a byte offset into `sources[pointers[i]]`."""
@@ -67,6 +75,18 @@ class Scalar:
 
 
 @dataclass(frozen=True)
+class Pointer:
+    dtype: type[Numeric]
+    alignment: int
+
+    def traced(self, numbers: Iterator[Int64]) -> cute.Pointer:
+        return cute.make_ptr(self.dtype, next(numbers), AddressSpace.gmem, assumed_align=self.alignment)
+
+    def parameters(self, numbers: Iterator[int]) -> list[Any]:
+        return [next(numbers)]
+
+
+@dataclass(frozen=True)
 class Tensor:
     """A `cute.Tensor` with run-time sizes. Stride `unit` is a static 1; if `aligned`, its rows start on 16 bytes."""
 
@@ -78,7 +98,7 @@ class Tensor:
     def traced(self, numbers: Iterator[Int64]) -> cute.Tensor:
         itemsize = self.dtype.width // 8
         alignment = 16 if self.aligned else itemsize
-        start = cute.make_ptr(self.dtype, next(numbers), AddressSpace.gmem, assumed_align=alignment)
+        start = Pointer(self.dtype, alignment).traced(numbers)
         shape = tuple(Int32(next(numbers)) for _ in range(self.rank))
         strides = tuple(
             1 if dim == self.unit else cute.assume(next(numbers), divby=alignment // itemsize)
@@ -154,13 +174,16 @@ def _split(name: str, value: Any, hint: Any, numbers: Numbers) -> Any:
         numbers.add_address(value)
         numbers.values += [*value.shape, *value.strides[1:]]
         return Map(tuple((key, getattr(value, key)) for key in _MAP_FIELDS), len(value.shape))
+    if isinstance(value, Address):
+        numbers.add_address(value.view)
+        return Pointer(value.view.dtype, value.alignment)
     if isinstance(value, torch.Tensor | View):
         return _split_tensor(name, View.of(value), numbers)
     if isinstance(value, tuple | list):
         return Group(type(value), tuple(_split(name, member, None, numbers) for member in value))
     if dataclasses.is_dataclass(value):
-        members = (_split(key, getattr(value, key), kind, numbers) for key, kind in _parameters(type(value)))
-        return Group(type(value), tuple(members))
+        kind: Any = type(value)
+        return Group(kind, tuple(_split(key, getattr(value, key), hint, numbers) for key, hint in _parameters(kind)))
     raise TypeError(
         f"{name} is a {type(value).__name__}; pass tensors, tensor maps, numbers, or tuples and dataclasses of "
         "them, or annotate the parameter as cutlass.Constexpr"
