@@ -1,0 +1,37 @@
+"""Ties a finding to the thread and instruction that caused it, even when that was long ago."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .errors import Fault, Finding, UnsupportedError
+from .threads import WARP, Team
+
+
+class Origin(NamedTuple):
+    """Thread `lane` of `team`, executing instruction number `site`."""
+
+    team: Team
+    lane: int
+    site: int
+
+    @property
+    def warp(self) -> int:
+        return self.team.first_warp + self.lane // WARP
+
+    def locate(self, error: Fault | UnsupportedError) -> Exception:
+        program = self.team.launch.program
+        text = f"kernel {program.name}, {self.team.name(self.lane)}: {program.describe(self.site)}\n{error}"
+        return Finding(error.kind, text) if isinstance(error, Fault) else UnsupportedError(text)
+
+    def later(self, work: Callable[[], None]) -> None:
+        """Do `work` at a random moment at which no thread can run."""
+
+        def event() -> None:
+            try:
+                work()
+            except Fault as fault:
+                raise self.locate(fault) from None
+
+        self.team.launch.events.append(event)
