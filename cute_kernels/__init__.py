@@ -1,5 +1,7 @@
 """Fast Hopper and Blackwell kernels for torch tensors, written in the CuTe DSL."""
 
+from cute_kernels.gemm.api import gemm
+from cute_kernels.gemm.config import GemmConfig, Tiling
 from cute_kernels.runtime.launch import Launch
 
-__all__ = ["Launch"]
+__all__ = ["GemmConfig", "Launch", "Tiling", "gemm"]

@@ -183,6 +183,9 @@ def _split(name: str, value: Any, hint: Any, numbers: Numbers) -> Any:
         return Group(type(value), tuple(_split(name, member, None, numbers) for member in value))
     if dataclasses.is_dataclass(value):
         kind: Any = type(value)
+        # The DSL mistakes such a field for a run-time value, and then passes the tensor maps beside it wrongly.
+        if any(isinstance(member, type) and issubclass(member, Numeric) for member in vars(value).values()):
+            raise TypeError(f"{name} has a field that holds a DSL type; pass the type as a Constexpr parameter instead")
         return Group(kind, tuple(_split(key, getattr(value, key), hint, numbers) for key, hint in _parameters(kind)))
     raise TypeError(
         f"{name} is a {type(value).__name__}; pass tensors, tensor maps, numbers, or tuples and dataclasses of "

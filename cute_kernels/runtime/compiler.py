@@ -1,6 +1,8 @@
 """Compile a kernel together with its native launcher, through the memory and disk caches."""
 
+import contextlib
 import functools
+import gc
 import inspect
 import shlex
 import tempfile
@@ -70,10 +72,22 @@ def compile_program(program: Program, arch: str, *, simulated: bool) -> Compiled
     """The program compiled for `arch`. For the simulator, the PTX has source lines and there is no binary."""
     memory_key = (program, arch, simulated)
     if memory_key not in _compiled:
-        with _lock:
+        with _lock, _no_garbage_collection():
             if memory_key not in _compiled:
                 _compiled[memory_key] = _load_or_compile(program, arch, simulated)
     return _compiled[memory_key]
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """A trace allocates enough to set off full collections, and with torch loaded each takes a tenth of a second."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class _Cached(BaseException):
@@ -98,6 +112,9 @@ def _load_or_compile(program: Program, arch: str, simulated: bool) -> Compiled:
     ours = program.kernel.__module__.startswith("cute_kernels.")
     try:
         if ours:
+            program.kernel.set_name_prefix(
+                f"ck_{program.kernel.__name__}", remove_cutlass_symbol=True, keep_mangled_name=False
+            )
             look_up(
                 program.kernel.__module__, *(value for value in vars(program).values() if value is not program.kernel)
             )

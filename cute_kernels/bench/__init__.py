@@ -1,0 +1,1 @@
+"""`python -m cute_kernels bench`: our kernels timed beside their peers."""

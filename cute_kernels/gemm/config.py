@@ -1,0 +1,100 @@
+"""How a product is cut up among blocks and warps."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Schedule = Literal["cooperative", "overlapped", "pingpong"]
+
+MAX_STAGES = 32
+MAX_CLUSTER = 8
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The compile-time part of a configuration: a block's tile and how its warpgroups share the work.
+
+    `rows` and `cols` are the MMA's M and N, and `depth` is the K of one pipeline stage. With `swap`, rows run along
+    the N of the product and columns along its M, which suits a small M since `cols` can be as low as 8.
+
+    In the "cooperative" schedule the warpgroups split each tile by rows. "overlapped" does the same, but holds a
+    finished tile in registers and stores it during the next tile's multiplies. In "pingpong" two warpgroups take
+    whole tiles in turn, so that one stores while the other multiplies.
+    """
+
+    rows: int
+    cols: int
+    depth: int = 64
+    schedule: Schedule = "cooperative"
+    swap: bool = False
+
+    def __post_init__(self) -> None:
+        for name, allowed in (
+            ("rows", (64, 128, 192, 256)),
+            ("depth", (64, 128, 256)),
+            ("schedule", ("cooperative", "overlapped", "pingpong")),
+        ):
+            if getattr(self, name) not in allowed:
+                raise ValueError(f"{name} is {getattr(self, name)!r}; use one of {allowed}")
+        if self.cols not in range(8, 257, 8):
+            raise ValueError(f"cols is {self.cols!r}; use a multiple of 8 from 8 to 256")
+        needed = self.accumulators * (3 if self.schedule == "overlapped" else 2) // 2
+        if needed > (limit := 128 if self.warpgroups == 3 else 208):
+            raise ValueError(f"{self} keeps {needed} registers a thread and {limit} fit; use a smaller tile")
+
+    @property
+    def warpgroups(self) -> int:
+        """The warpgroups that multiply."""
+        return 2 if self.schedule == "pingpong" or self.rows == 256 else self.rows // 64
+
+    @property
+    def warpgroup_rows(self) -> int:
+        return self.rows if self.schedule == "pingpong" else self.rows // self.warpgroups
+
+    @property
+    def accumulators(self) -> int:
+        """Accumulator registers per thread."""
+        return self.warpgroup_rows * self.cols // 128
+
+    @property
+    def sums_in_cluster(self) -> bool:
+        """Whether the kernel has the code for `GemmConfig.cluster_split`."""
+        return self.schedule == "cooperative" and self.accumulators <= 64
+
+
+@dataclass(frozen=True)
+class GemmConfig:
+    """A full configuration. All but `tiling` is set at launch and needs no compile.
+
+    `multicast` is the shape of a cluster in tiles (along rows, along columns); its blocks share their loads. K is cut
+    into `cluster_split` × `global_split` slices, or as many as it has stages: the first are summed through the
+    cluster's shared memory, the second by another kernel. `stages` is lowered to what fits. Tiles are visited in bands
+    of `band` clusters along the rows. A block asks for `prefetch` stages to be brought into L2 while the previous
+    kernel is still running.
+    """
+
+    tiling: Tiling
+    multicast: tuple[int, int] = (1, 1)
+    cluster_split: int = 1
+    global_split: int = 1
+    stages: int = MAX_STAGES
+    band: int = 8
+    prefetch: int = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.tiling, Tiling):
+            raise TypeError(f"tiling is {self.tiling!r}; pass a ck.Tiling")
+        if not isinstance(self.multicast, tuple) or len(self.multicast) != 2 or set(self.multicast) - {1, 2, 4}:
+            raise ValueError(f"multicast is {self.multicast!r}; pass a tuple of two numbers, each 1, 2 or 4")
+        for name, low in (("cluster_split", 1), ("global_split", 1), ("stages", 2), ("band", 1), ("prefetch", 0)):
+            if not isinstance(getattr(self, name), int) or getattr(self, name) < low:
+                raise ValueError(f"{name} is {getattr(self, name)!r}; pass an int of {low} or more")
+        if self.multicast[0] * self.multicast[1] * self.cluster_split > MAX_CLUSTER:
+            raise ValueError(
+                f"multicast {self.multicast} and cluster_split {self.cluster_split} make a cluster of more than "
+                f"{MAX_CLUSTER} blocks; lower one of them"
+            )
+        if self.cluster_split > 1 and not self.tiling.sums_in_cluster:
+            raise ValueError(
+                f"cluster_split is {self.cluster_split}, which needs a cooperative tile of at most 128 × 128; "
+                "use global_split"
+            )

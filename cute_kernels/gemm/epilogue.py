@@ -1,0 +1,256 @@
+"""From accumulator registers to the output. Each warp works alone, on subtiles of 16 rows.
+
+A subtile arrives in the MMA's layout: element i of lane t is row t / 4 + 8 (i / 2 % 2), column 8 (i / 4) + 2 (t % 4) +
+i % 2. It gets its bias, is rounded, and goes through the warp's own staging buffers in shared memory.
+"""
+
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Constexpr, Float32, Int32, Int64, Numeric
+
+from cute_kernels.indexing import offset, round_up
+from cute_kernels.gemm.problem import Problem, is_row_major, memory_order, tma_can_store
+from cute_kernels.runtime.arguments import Address
+from primitives import View, matrix, smem, tensor_map, threads, tma
+from primitives.tensor_map import TensorMap
+
+ROWS = 16
+
+
+@dataclass(frozen=True)
+class Subtile:
+    """Its place in a warp's share of a tile, and where its `width / 2` values start among a thread's accumulators."""
+
+    index: int
+    row: int
+    col: int
+    width: int
+    start: int
+
+    def of(self, registers: cute.Tensor) -> cute.Tensor:
+        return cute.make_tensor(registers.iterator + self.start, cute.make_layout(self.width // 2))
+
+
+def subtile_widths(cols: int, itemsize: int) -> list[int]:
+    """Runs of 128 bytes, and then the rest in powers of two."""
+    widest = 128 // itemsize
+    return [widest] * (cols // widest) + [width for width in (32, 16, 8) if cols % widest & width]
+
+
+def subtiles(rows: int, cols: int, itemsize: int) -> list[Subtile]:
+    """The subtiles of one warp of a warpgroup that holds `rows` × `cols` accumulators."""
+    found: list[Subtile] = []
+    for block in range(rows // 64):
+        col = 0
+        for width in subtile_widths(cols, itemsize):
+            found.append(Subtile(len(found), 64 * block, col, width, (block * cols + col) // 2))
+            col += width
+    return found
+
+
+def buffer_bytes(cols: int, itemsize: int) -> int:
+    return round_up(ROWS * subtile_widths(cols, itemsize)[0] * itemsize, 256)
+
+
+def _swizzle(row_bytes: int) -> int:
+    return row_bytes if row_bytes > 16 else 0
+
+
+@dataclass(frozen=True)
+class Corner:
+    """Where a warp's first subtile goes in the output."""
+
+    row: Int32
+    col: Int32
+    batch: tuple[Int32, ...]
+
+
+@dataclass(frozen=True)
+class Bias:
+    start: cute.Pointer
+    stride: Int64
+    size: Int32
+    along_rows: Constexpr[bool]
+
+    @staticmethod
+    def of(problem: Problem) -> "Bias | None":
+        if (bias := problem.bias) is None:
+            return None
+        return Bias(Address(bias, bias.itemsize), bias.strides[0], bias.shape[0], problem.bias_axis == "rows")
+
+    def at(self, place: Int32) -> Numeric:
+        """The element at `place`, or the last one if that is past the end."""
+        return (self.start + Int64(cutlass.min(place, self.size - 1)) * self.stride).load()
+
+    def fetch(self, corner: Corner, rows: int, cols: int) -> list[Numeric]:
+        """Start loading what a warp needs for one tile: its own rows, or every 32nd column in each lane."""
+        lane = threads.lane_index()
+        if self.along_rows:
+            places = [corner.row + (lane >> 2) + row + half for row in range(0, rows, 64) for half in (0, 8)]
+        else:
+            places = [corner.col + lane + col for col in range(0, cols, 32)]
+        return [self.at(place) for place in places]
+
+    def spread(self, fetched: list[Numeric], subtile: Subtile) -> cute.TensorSSA:
+        """The bias of each of a thread's values in `subtile`."""
+        groups = subtile.width // 8
+        if self.along_rows:
+            values, strides = [Float32(x) for x in fetched[subtile.row // 32 :][:2]], (0, 1, 0)
+        else:
+            pair = (threads.lane_index() & 3) * 2
+            columns = [subtile.col + 8 * group + odd for group in range(groups) for odd in (0, 1)]
+            values, strides = [threads.shuffle(Float32(fetched[c // 32]), pair + c % 32) for c in columns], (1, 0, 2)
+        held = cute.make_rmem_tensor(len(values), Float32)
+        for i, value in enumerate(values):
+            held[i] = value
+        spread = cute.make_tensor(held.iterator, cute.make_layout((2, 2, groups), stride=strides))
+        return spread.load().reshape((4 * groups,))
+
+
+@dataclass(frozen=True)
+class TmaOutput:
+    """An output that TMA can store to, with a map for each width of subtile."""
+
+    maps: tuple[TensorMap, ...]
+    widths: Constexpr[tuple[int, ...]]
+
+    @property
+    def dtype(self) -> type[Numeric]:
+        return self.maps[0].dtype
+
+    @cute.jit
+    def wait_for_buffer(self, pending: Constexpr[int]) -> None:
+        if threads.elect():
+            tma.store_wait(pending)
+        threads.sync_warp()
+
+    @cute.jit
+    def write(self, staged: cute.Tensor, row_major: Constexpr[bool], at: Corner) -> None:
+        map = self.maps[self.widths.index(staged.shape[1])]
+        coords = (at.col, at.row) if cutlass.const_expr(row_major) else (at.row, at.col)
+        tma.store_fence()
+        threads.sync_warp()
+        if threads.elect():
+            tma.store(map, (*coords, *at.batch[::-1]), staged.iterator)
+            tma.store_commit()
+
+
+@dataclass(frozen=True)
+class StridedOutput:
+    """Any other output, written an element at a time with the lanes side by side along the last of `strides`."""
+
+    start: cute.Pointer
+    strides: tuple[Int64, ...]
+    sizes: tuple[Int32, Int32]
+
+    @property
+    def dtype(self) -> type[Numeric]:
+        return self.start.dtype
+
+    def wait_for_buffer(self, pending: int) -> None:
+        threads.sync_warp()
+
+    @cute.jit
+    def write(self, staged: cute.Tensor, row_major: Constexpr[bool], at: Corner) -> None:
+        first_line, first = (at.row, at.col) if cutlass.const_expr(row_major) else (at.col, at.row)
+        lines, length = staged.shape if cutlass.const_expr(row_major) else staged.shape[::-1]
+        lanes = min(length, 32)
+        lines_at_once, runs = 32 // lanes, length // lanes
+        line, place = threads.lane_index() >> (lanes.bit_length() - 1), threads.lane_index() & (lanes - 1)
+        coords = (*at.batch, first_line + line, first + place)
+        target = self.start + offset(coords, self.strides)
+        lines_left, left = self.sizes[0] - coords[-2], self.sizes[1] - coords[-1]
+        threads.sync_warp()
+        # A batch of reads comes before its writes, so that their latencies overlap.
+        batch = cute.make_layout((runs, 4), stride=(lanes, 32 * runs))
+        for done in cutlass.range(0, lines, 4 * lines_at_once, unroll=1):
+            values = cute.make_tensor(staged.iterator + ((done + line) * length + place), batch).load()
+            for i in cutlass.range_constexpr(4 * runs):
+                down, along, value = done + i // runs * lines_at_once, i % runs * lanes, values[i]
+                if (down < lines_left) & (along < left):
+                    (target + (Int64(down) * self.strides[-2] + along * self.strides[-1])).store(value)
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """Each warp has `buffers` staging buffers of `buffer_bytes`, from byte `offset` of shared memory on.
+
+    The parts of a global split are stacked along the outermost batch dimension, `part_stride` apart.
+    """
+
+    output: TmaOutput | StridedOutput
+    bias: Bias | None
+    part_stride: Int32
+    row_major: Constexpr[bool]
+    offset: Constexpr[int]
+    buffers: Constexpr[int]
+    buffer_bytes: Constexpr[int]
+
+    @staticmethod
+    def of(problem: Problem, cols: int, offset: int, buffers: int) -> "Epilogue":
+        out, bias = problem.out, Bias.of(problem)
+        size = buffer_bytes(cols, out.itemsize)
+        return Epilogue(_output(out, cols), bias, problem.batch[0], is_row_major(out), offset, buffers, size)
+
+    @property
+    def dtype(self) -> type[Numeric]:
+        return self.output.dtype
+
+    def fetch(self, corner: Corner, rows: int, cols: int) -> list[Numeric]:
+        """Start loading what `finish` will need for a tile."""
+        return [] if self.bias is None else self.bias.fetch(corner, rows, cols)
+
+    def finish(self, sums: cute.TensorSSA, fetched: list[Numeric], subtile: Subtile) -> cute.TensorSSA:
+        """The output values of a subtile."""
+        return (sums if self.bias is None else sums + self.bias.spread(fetched, subtile)).to(self.dtype)
+
+    def store(self, values: cute.Tensor, subtile: Subtile, count: int, corner: Corner, warp: Int32) -> None:
+        """Write one of a warp's `count` subtiles, from registers."""
+        buffer = subtile.index % self.buffers
+        self.output.wait_for_buffer(self.buffers - 1 if subtile.index or count % self.buffers == 0 else 0)
+        start = smem.element(smem.dynamic(self.offset), warp * self.buffers + buffer, self.buffer_bytes)
+        strides = (subtile.width, 1) if self.row_major else (1, ROWS)
+        swizzle = _swizzle(max(strides) * self.dtype.width // 8)
+        staged = smem.tensor(start, self.dtype, (ROWS, subtile.width), strides, swizzle)
+        (_stage_words if self.dtype.width == 32 else _stage_matrices)(staged, values, self.row_major)
+        self.output.write(
+            staged, self.row_major, Corner(corner.row + subtile.row, corner.col + subtile.col, corner.batch)
+        )
+
+    def skip(self) -> None:
+        """In place of `store` for a subtile that is another block's, so that the buffers keep their turns."""
+        tma.store_commit()
+
+    def drain(self) -> None:
+        """Before the block exits, and its shared memory with it."""
+        self.output.wait_for_buffer(0)
+
+
+def _output(out: View, cols: int) -> TmaOutput | StridedOutput:
+    stored = memory_order(out)
+    if not tma_can_store(out):
+        return StridedOutput(Address(out, out.itemsize), tuple(map(Int64, stored.strides)), stored.shape[-2:])
+    widths = tuple(dict.fromkeys(subtile_widths(cols, out.itemsize)))
+    boxes = [(width, ROWS) if is_row_major(out) else (ROWS, width) for width in widths]
+    ones = (1,) * (len(out.shape) - 2)
+    maps = (tensor_map.tiled(stored, box + ones, swizzle=_swizzle(box[0] * out.itemsize)) for box in boxes)
+    return TmaOutput(tuple(maps), widths)
+
+
+def _stage_matrices(staged: cute.Tensor, values: cute.Tensor, row_major: bool) -> None:
+    lane, width = threads.lane_index(), staged.shape[1]
+    right = (lane >> 1) & (8 if width > 8 else 0)
+    place = (lane & 15) * width + right if row_major else (right + (lane & 7)) * ROWS + (lane & 8)
+    start = staged.iterator + cute.assume(place, divby=8)
+    for col in range(0, width, 16):
+        fragment = cute.make_tensor(values.iterator + col // 2, cute.make_layout(min(8, width // 2)))
+        matrix.store(start + col * staged.stride[1], fragment, transpose=not row_major)
+
+
+def _stage_words(staged: cute.Tensor, values: cute.Tensor, row_major: bool) -> None:
+    lane, (down, across) = threads.lane_index(), staged.stride
+    place = cute.assume((lane >> 2) * down + (lane & 3) * 2 * across, divby=2 if row_major else 1)
+    layout = cute.make_layout((2, 2, staged.shape[1] // 8), stride=(across, 8 * down, 8 * across))
+    cute.make_tensor(staged.iterator + place, layout).store(values.load().reshape(layout.shape))

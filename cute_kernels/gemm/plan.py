@@ -1,0 +1,58 @@
+"""Decide, once for each set of shapes and layouts, which launches compute a product."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from cute_kernels.gemm import cost, hopper, reduce, repack
+from cute_kernels.gemm.config import GemmConfig
+from cute_kernels.gemm.problem import Problem, tma_can_load
+from cute_kernels.indexing import ceil_div
+from cute_kernels.runtime.device import Device
+from cute_kernels.runtime.launch import Launch, Placeholder
+
+
+class Planner:
+    """Collects the launches for some problems, and the sizes of the temporary buffers that they use.
+
+    All `copies` run before any of the `products`, so an operand that is copied may overlap the output.
+    """
+
+    def __init__(self, device: Device, config: GemmConfig | None, must_copy: Collection[Placeholder]) -> None:
+        self.device, self.config, self.must_copy = device, config, must_copy
+        self.copies: list[Launch] = []
+        self.products: list[Launch] = []
+        self.buffers: dict[Placeholder, int] = {}
+
+    def add(self, problem: Problem) -> None:
+        if problem.sizes[2] == 0:
+            self.products.append(reduce.launch(problem, reduce.partials(problem.out, 0, problem.out.source)[0], 0))
+            return
+        problem = self._loadable(problem)
+        config = _fit_splits(self.config or cost.choose(problem, self.device), problem.sizes[2])
+        if config.global_split == 1:
+            self.products.append(hopper.launch(problem, config, self.device))
+            return
+        buffer = Placeholder()
+        sums, self.buffers[buffer] = reduce.partials(problem.out, config.global_split, buffer)
+        self.products.append(hopper.launch(Problem(problem.a, problem.b, sums), config, self.device))
+        self.products.append(reduce.launch(problem, sums, config.global_split))
+
+    def _loadable(self, problem: Problem) -> Problem:
+        """The problem with each operand that TMA cannot load, or that must be copied, replaced by a padded copy."""
+        pairs = []
+        for name, view in (("a", problem.a), ("b", problem.b)):
+            if view.source in self.must_copy or not tma_can_load(view):
+                buffer = Placeholder()
+                copy, self.buffers[buffer] = repack.padded(view, buffer)
+                pairs.append((view, copy))
+                problem = replace(problem, a=copy) if name == "a" else replace(problem, b=copy)
+        if pairs:
+            self.copies.append(repack.launch(pairs))
+        return problem
+
+
+def _fit_splits(config: GemmConfig, k: int) -> GemmConfig:
+    """Lower the splits until every slice of K has a step."""
+    steps = ceil_div(k, config.tiling.depth)
+    in_cluster = min(config.cluster_split, steps)
+    return replace(config, cluster_split=in_cluster, global_split=min(config.global_split, steps // in_cluster))

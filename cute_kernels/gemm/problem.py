@@ -1,0 +1,78 @@
+"""A product in the form that the kernels take, and the layouts that TMA can address."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from primitives import View
+
+MAX_BATCH_RANK = 3
+
+
+def transposed(view: View) -> View:
+    rank = len(view.shape)
+    return view.permute(*range(rank - 2), rank - 1, rank - 2)
+
+
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    strides = [1]
+    for size in reversed(shape[1:]):
+        strides.insert(0, strides[0] * max(size, 1))
+    return tuple(strides[: len(shape)])
+
+
+def is_row_major(view: View) -> bool:
+    """Whether the last dimension, and not the one before it, is the better one to walk along in memory."""
+    (rows, cols), (row_stride, col_stride) = view.shape[-2:], view.strides[-2:]
+    if cols == 1:
+        return rows == 1 or row_stride != 1
+    if rows == 1:
+        return col_stride == 1 or col_stride * view.itemsize % 16 != 0
+    return 0 < col_stride <= row_stride or row_stride == 0
+
+
+def memory_order(view: View) -> View:
+    """The view with its contiguous matrix dimension last and each broadcast batch dimension shrunk to 1."""
+    view = view if is_row_major(view) else transposed(view)
+    batch = (size if stride else 1 for size, stride in zip(view.shape[:-2], view.strides, strict=False))
+    return view.restride((*batch, *view.shape[-2:]), view.strides)
+
+
+def tma_can_load(view: View) -> bool:
+    view = memory_order(view)
+    outer = [stride for size, stride in zip(view.shape[:-1], view.strides, strict=False) if size > 1]
+    unit = view.strides[-1] == 1 or view.shape[-1] == 1
+    return unit and view.address % 16 == 0 and all(stride and stride * view.itemsize % 16 == 0 for stride in outer)
+
+
+def tma_can_store(view: View) -> bool:
+    """TMA clips a store to whole 16-byte units, so the rows must also end on one."""
+    return tma_can_load(view) and memory_order(view).shape[-1] * view.itemsize % 16 == 0
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`out = a @ b.mT + bias` with `a` [*batch, M, K], `b` [*batch, N, K] and `out` [*batch, M, N].
+
+    All three have the same batch shape, of one to three dimensions; broadcasting is a stride of 0. `bias` is a vector
+    along the `bias_axis` of `out`.
+    """
+
+    a: View
+    b: View
+    out: View
+    bias: View | None = None
+    bias_axis: Literal["rows", "cols"] = "cols"
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.a.shape[:-2]
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """M, N and K."""
+        return self.a.shape[-2], self.b.shape[-2], self.a.shape[-1]
+
+    def swapped(self) -> "Problem":
+        """The same work stated as `out.mT = b @ a.mT`."""
+        axis: Literal["rows", "cols"] = "rows" if self.bias_axis == "cols" else "cols"
+        return replace(self, a=self.b, b=self.a, out=transposed(self.out), bias_axis=axis)

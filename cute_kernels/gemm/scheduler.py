@@ -1,0 +1,119 @@
+"""Which tiles a block computes, in which order, and over which slice of K."""
+
+import math
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Constexpr, Int32
+
+from cute_kernels.indexing import Divisor, ceil_div, unravel
+from cute_kernels.gemm.config import GemmConfig, Tiling
+from cute_kernels.gemm.problem import Problem
+
+
+@dataclass(frozen=True)
+class Work:
+    """One tile: its first row and column, its batch index, and its K steps. `part` numbers the global split."""
+
+    row: Int32
+    col: Int32
+    batch: tuple[Int32, ...]
+    part: Int32
+    first_step: Int32
+    steps: Int32
+
+
+@dataclass(frozen=True)
+class Scheduler:
+    """Deals units, each a tile for every block of a cluster, round-robin to the clusters of a persistent grid.
+
+    A cluster is (multicast rows, multicast columns, K slices) blocks, and the grid is a row of them along x. Within a
+    matrix, units go down a band of rows before moving one column on, and every other band runs backwards, so that the
+    tiles in flight share their operands in L2.
+    """
+
+    tiling: Constexpr[Tiling]
+    units: Int32
+    clusters: Int32
+    multicast: tuple[Int32, Int32]
+    cluster_split: Int32
+    batch: tuple[Divisor, ...]
+    matrix_units: Divisor
+    band_units: Divisor
+    band: Divisor
+    last_band: Divisor
+    full_bands: Int32
+    columns: Int32
+    short_steps: Int32
+    long_slices: Int32
+
+    @staticmethod
+    def of(problem: Problem, config: GemmConfig, blocks: int) -> "Scheduler":
+        """The schedule for a GPU that runs `blocks` blocks at once."""
+        tiling, (m, n, k) = config.tiling, problem.sizes
+        rows = ceil_div(m, tiling.rows * config.multicast[0])
+        columns = ceil_div(n, tiling.cols * config.multicast[1])
+        units = rows * columns * math.prod(problem.batch) * config.global_split
+        if units >= 2**30:
+            raise ValueError(f"the product has {units} tiles and the limit is 2**30; split the batch")
+        band = min(config.band, rows)
+        resident = max(1, blocks // math.prod(config.multicast))
+        return Scheduler(
+            tiling,
+            units,
+            # A cluster has one inbox for partial sums, so it takes one unit.
+            units if config.cluster_split > 1 else min(units, resident),
+            config.multicast,
+            config.cluster_split,
+            tuple(map(Divisor.of, problem.batch)),
+            Divisor.of(rows * columns),
+            Divisor.of(band * columns),
+            Divisor.of(band),
+            Divisor.of(rows % band or band),
+            rows // band,
+            columns,
+            *divmod(ceil_div(k, tiling.depth), config.cluster_split * config.global_split),
+        )
+
+    @property
+    def cluster_shape(self) -> tuple[int, int, int]:
+        return (*self.multicast, self.cluster_split)
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        return (self.clusters * self.multicast[0], *self.cluster_shape[1:])
+
+    @property
+    def sharers(self) -> Int32:
+        """The blocks that work on the same slice of K and so exchange loads."""
+        return self.multicast[0] * self.multicast[1]
+
+    # The cluster's own index registers cost a division each; these follow from the block index with a shift or mask.
+    def first_unit(self) -> Int32:
+        return cute.arch.block_idx()[0] >> (self.multicast[0] >> 1)
+
+    def position(self) -> tuple[Int32, Int32, Int32]:
+        """This block's place in its cluster: down the rows, across the columns, and its slice of K."""
+        x, y, z = cute.arch.block_idx()
+        return x & (self.multicast[0] - 1), y, z
+
+    def work(self, unit: Int32) -> Work:
+        """This block's tile of `unit`."""
+        down, across, slice_in_cluster = self.position()
+        part, *batch, in_matrix = unravel(unit, (*self.batch, self.matrix_units))
+        band, in_band = self.band_units.divmod(in_matrix)
+        column, row = (
+            Int32(cutlass.select_(band < self.full_bands, whole, last))
+            for whole, last in zip(self.band.divmod(in_band), self.last_band.divmod(in_band), strict=True)
+        )
+        column = Int32(cutlass.select_(band & 1 == 1, self.columns - 1 - column, column))
+        k_slice = part * self.cluster_split + slice_in_cluster
+        return Work(
+            ((band * self.band.value + row) * self.multicast[0] + down) * self.tiling.rows,
+            (column * self.multicast[1] + across) * self.tiling.cols,
+            tuple(batch),
+            part,
+            k_slice * self.short_steps + cutlass.min(k_slice, self.long_slices),
+            self.short_steps + Int32(k_slice < self.long_slices),
+        )

@@ -1,0 +1,35 @@
+"""Launches that run one after another on tensors supplied at each call."""
+
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
+
+import torch
+
+from cute_kernels.runtime.device import Device
+from cute_kernels.runtime.launch import Launch, Placeholder
+
+
+class LaunchSequence:
+    """`launches` on the tensors that stand behind `arguments`, and on `buffers` (with their bytes) of their own."""
+
+    def __init__(
+        self,
+        launches: Sequence[Launch],
+        arguments: Sequence[Placeholder],
+        buffers: Mapping[Placeholder, int],
+        device: Device,
+    ) -> None:
+        slots = {placeholder: i for i, placeholder in enumerate([*arguments, *buffers])}
+        self.steps = [(launch.prepare(device), [slots[tensor] for tensor in launch.tensors]) for launch in launches]
+        self._buffer_bytes = list(buffers.values())
+        self._buffer_device = "cpu" if device.anchor is None else device.anchor.device
+        # One launch on a GPU, the usual case, can skip `run`: `native(*pick(addresses))`.
+        direct = len(self.steps) == 1 and not buffers and len(self.steps[0][1]) > 1
+        self.native = self.steps[0][0].native if direct else None
+        self.pick = itemgetter(*self.steps[0][1]) if direct else tuple
+
+    def run(self, *tensors: torch.Tensor | None) -> None:
+        buffers = [torch.empty(nbytes, dtype=torch.uint8, device=self._buffer_device) for nbytes in self._buffer_bytes]
+        everything = (*tensors, *buffers)
+        for prepared, slots in self.steps:
+            prepared.run(*[everything[slot] for slot in slots])
