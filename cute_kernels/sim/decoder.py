@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -15,14 +15,15 @@ from .threads import Lanes, Strand, Team
 
 Op: TypeAlias = Callable[[Strand], None]
 Handler: TypeAlias = Callable[["Decoder"], None]
+H = TypeVar("H", bound=Handler)
 HANDLERS: dict[str, Handler] = {}
 _JUNK = 0x7FF7_7FF7_7FF7_7FF7  # A NaN in every float type of 16 bits or more.
 
 
-def instruction(*opcodes: str) -> Callable[[Handler], Handler]:
+def instruction(*opcodes: str) -> Callable[[H], H]:
     """Register a handler. The longest registered prefix of an opcode wins; the rest are its modifiers."""
 
-    def register(handler: Handler) -> Handler:
+    def register(handler: H) -> H:
         HANDLERS.update(dict.fromkeys(opcodes, handler))
         return handler
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -10,11 +11,12 @@ import numpy as np
 
 Value: TypeAlias = Any
 """A NumPy array with one entry per thread, or a NumPy scalar when all threads agree."""
+Function: TypeAlias = Callable[..., Value]
 
 UNSIGNED: dict[int, Any] = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
 SIGNED: dict[int, Any] = {1: np.int8, 2: np.int16, 4: np.int32, 8: np.int64}
 _NATIVE: dict[str, Any] = {"f16": np.float16, "f32": np.float32, "f64": np.float64}
-TO_INTEGER = {
+TO_INTEGER: dict[str, Function] = {
     "rn": np.rint,
     "rz": np.trunc,
     "rm": np.floor,

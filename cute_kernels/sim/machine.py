@@ -30,7 +30,7 @@ class Block(HasState):
     def __init__(self, wave: Wave, slot: int, index: tuple[int, int, int], rank: int) -> None:
         self.wave = wave
         self.index = index
-        self.rank = rank
+        self.rank: int = rank
         self.base = slot * wave.stride
         """Where its shared memory starts in the wave's."""
         warps = wave.launch.padded_threads // WARP
@@ -69,9 +69,9 @@ class Wave(HasState):
 
     def __init__(self, launch: Launch, first_block: int, count: int) -> None:
         self.launch = launch
-        self.first_block = first_block
-        self.stride = round_up(launch.shared_end, 1024)
-        self.blocks = [self._block(slot) for slot in range(count)]
+        self.first_block: int = first_block
+        self.stride: int = round_up(launch.shared_end, 1024)
+        self.blocks: list[Block] = [self._block(slot) for slot in range(count)]
         threads = launch.padded_threads
         if launch.per_warpgroup:
             starts = [(slot * threads, start) for slot in range(count) for start in range(0, threads, WARPGROUP)]

@@ -74,7 +74,7 @@ class Region(Buffer):
         # Rounding outwards stays within the pages that the span touches.
         base = span.start - span.start % _WIDEST_ACCESS
         raw = (ctypes.c_uint8 * (round_up(span.end, _WIDEST_ACCESS) - base)).from_address(base)
-        super().__init__(np.frombuffer(raw, np.uint8), base)
+        super().__init__(np.frombuffer(memoryview(raw), np.uint8), base)
         self.span = span
 
 

@@ -125,9 +125,9 @@ class Ordering:
 
 
 class Cells(NamedTuple):
-    """Items number `index` (an array with one axis, or a slice) of a memory seen as items of `size` units."""
+    """Some `items` (an array with one axis, or a slice) of a memory seen as items of `size` units."""
 
-    index: Any
+    items: Any
     size: int
 
 
@@ -151,16 +151,16 @@ class Shadow:
     def _fit(self, cells: Cells, writing: bool) -> tuple[Any, int]:
         """The index of the items, and how many cells each has."""
         if cells.size >= self.cell:
-            return cells.index, cells.size // self.cell
+            return cells.items, cells.size // self.cell
         ratio = self.cell // cells.size
         if not writing:
-            return cells.index // ratio, 1
+            return cells.items // ratio, 1
         self.cell = cells.size
         self.writer, self.written = self.writer.repeat(ratio), self.written.repeat(ratio)
         self.readers = {agent: stamps.repeat(ratio) for agent, stamps in self.readers.items()}
         if self.warp_reads is not None:
             self.warp_reads = self.warp_reads.repeat(ratio, axis=0)
-        return cells.index, 1
+        return cells.items, 1
 
     def read(self, cells: Cells, access: Access) -> None:
         index, width = self._fit(cells, writing=False)

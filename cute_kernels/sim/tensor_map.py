@@ -71,7 +71,7 @@ class Box(NamedTuple):
             raise Fault(Kind.OUT_OF_BOUNDS, f"{message}. Pad the last row.")
         return region
 
-    def index(self, region: Region) -> np.ndarray:
+    def chunks_in(self, region: Region) -> np.ndarray:
         """The region's chunks for `inside` and `columns`."""
         return (self.addresses - region.base >> 4)[:, None] + np.arange(self.columns.start, self.columns.stop)
 
@@ -149,12 +149,12 @@ class Map:
     def load(self, box: Box, region: Region | None) -> np.ndarray:
         """The bytes of the tile, unswizzled."""
         if region and box.high - box.low == self.row_bytes and len(box.addresses) == box.rows:
-            tile = region.gather(box.index(region), CHUNK, np.uint8)
+            tile = region.gather(box.chunks_in(region), CHUNK, np.uint8)
         else:
             tile = np.empty((box.rows, box.chunks, CHUNK), np.uint8)
             tile[:] = _NAN_FILL if self.nan_fill else 0
             if region:
-                found = region.gather(box.index(region), CHUNK, np.uint8).reshape(len(box.addresses), -1)
+                found = region.gather(box.chunks_in(region), CHUNK, np.uint8).reshape(len(box.addresses), -1)
                 tile.reshape(box.rows, -1)[box.inside, box.low : box.high] = found[:, : box.high - box.low]
         if self.type_name == "TFloat32":
             tf32: Any = TYPES["tf32"]

@@ -18,6 +18,7 @@ from .errors import Fault, Kind
 from .formats import Value
 
 if TYPE_CHECKING:
+    from .launch import Launch
     from .machine import Block, Wave
 
 WARP = 32
@@ -95,12 +96,13 @@ class Team(HasState):
 
     def __init__(self, wave: Wave, first: int, width: int) -> None:
         self.wave = wave
-        self.launch = wave.launch
+        self.launch: Launch = wave.launch
         self.width = width
         self.first_warp = first // WARP
         self.threads = np.arange(first, first + width)
         """Each thread's number in the wave, in which blocks are padded to whole warps."""
-        self.slots, self.tids = np.divmod(self.threads, self.launch.padded_threads)
+        self.slots: np.ndarray = self.threads // self.launch.padded_threads
+        self.tids: np.ndarray = self.threads % self.launch.padded_threads
         self.block: Block = wave.blocks[first // self.launch.padded_threads]
         """The block of the first thread."""
         self.one_block = width <= self.launch.padded_threads

@@ -13,6 +13,8 @@ from . import (
     matrix,
     mbarrier,
     moves,
+    tcgen05,
+    tmem,
     warp,
     wgmma,
 )
@@ -30,6 +32,8 @@ __all__ = [
     "matrix",
     "mbarrier",
     "moves",
+    "tcgen05",
+    "tmem",
     "warp",
     "wgmma",
 ]

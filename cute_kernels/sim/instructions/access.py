@@ -39,10 +39,10 @@ def state_space(d: Decoder) -> str:
 
 
 class Place(NamedTuple):
-    """The threads at positions `who` of a strand each access an item of `buffer`, number `index`."""
+    """The threads at positions `who` of a strand each access an item of `buffer`, whose number is in `items`."""
 
     buffer: Buffer
-    index: np.ndarray
+    items: np.ndarray
     who: Any
     is_shared: bool = False
 
@@ -135,8 +135,8 @@ def load(s: Strand, found: list[Place], size: int, dtype: Any, site: int | None)
     for place in found:
         if place.is_shared and site is not None and (shadow := s.team.wave.shadow):
             with _Positions(place.who):
-                shadow.read(Cells(place.index, size), ordinary(s, place.who, site))
-        parts.append(place.buffer.gather(place.index, size, dtype))
+                shadow.read(Cells(place.items, size), ordinary(s, place.who, site))
+        parts.append(place.buffer.gather(place.items, size, dtype))
     if len(found) == 1:
         return parts[0]
     values = np.zeros((s.lanes.count, parts[0].shape[1]), dtype)
@@ -153,12 +153,12 @@ def store(s: Strand, found: list[Place], size: int, values: np.ndarray, site: in
 
 def _store(s: Strand, place: Place, size: int, values: np.ndarray, site: int | None) -> None:
     def changes() -> np.ndarray:
-        return np.asarray((place.buffer.gather(place.index, size, values.dtype) != values).any(1))
+        return np.asarray((place.buffer.gather(place.items, size, values.dtype) != values).any(1))
 
     if place.is_shared and site is not None and (shadow := s.team.wave.shadow):
         with _Positions(place.who):
-            shadow.write(Cells(place.index, size), ordinary(s, place.who, site), changes)
-    place.buffer.scatter(place.index, size, values)
+            shadow.write(Cells(place.items, size), ordinary(s, place.who, site), changes)
+    place.buffer.scatter(place.items, size, values)
 
 
 class _Positions:

@@ -7,10 +7,10 @@ import operator
 import numpy as np
 
 from ..decoder import Decoder, instruction
-from ..formats import F32, Float, Pair, Type, Value, flush_subnormals
+from ..formats import F32, Float, Function, Pair, Type, Value, flush_subnormals
 from ..threads import Strand
 from . import access
-from .floating import Function, on_halves
+from .floating import on_halves
 
 _OPERATIONS: dict[str, Function] = {
     "add": operator.add,
@@ -49,9 +49,9 @@ def _turns(index: np.ndarray) -> list[np.ndarray]:
 
 def _update(place: access.Place, size: int, combine: Function, operands: list[np.ndarray]) -> Value:
     before = np.empty_like(operands[0])
-    for turn in _turns(place.index):
-        before[turn] = place.buffer.gather(place.index[turn], size, before.dtype)
-        place.buffer.scatter(place.index[turn], size, combine(before[turn], *[each[turn] for each in operands]))
+    for turn in _turns(place.items):
+        before[turn] = place.buffer.gather(place.items[turn], size, before.dtype)
+        place.buffer.scatter(place.items[turn], size, combine(before[turn], *[each[turn] for each in operands]))
     return before
 
 

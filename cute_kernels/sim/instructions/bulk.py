@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
 from ..decoder import Decoder, Pointer, instruction
 from ..errors import Fault, Kind, UnsupportedError
-from ..formats import U16, U32, Type
+from ..formats import U16, U32, Function, Type
 from ..machine import RANK_SHIFT
 from ..memory import CHUNK, Region, check_alignment
 from ..origin import Origin
@@ -17,27 +17,10 @@ from ..syntax import Address, Operand
 from ..tensor_map import Box, Map
 from ..threads import Strand
 from . import access, atomics
-from .floating import Function
-from .transfers import StoreQueues, in_rank, ranks_of, receive, tile_at
+from .transfers import StoreQueues, Values, for_each_thread, in_rank, ranks_of, receive, tile_at
 
 _TILE_ALIGNMENT = 128
 _COMPLETION = ("mbarrier::complete_tx::bytes", "bulk_group")
-Values = dict[int, int]
-"""One thread's operands by slot."""
-
-
-def _for_each_thread(d: Decoder, slots: Sequence[int], issue: Callable[[Origin, Values], None]) -> None:
-    d.per_warpgroup, site = True, d.site
-
-    def run(s: Strand) -> None:
-        for position, (lane, values) in enumerate(s.each(slots)):
-            try:
-                issue(Origin(s.team, lane, site), dict(zip(slots, values, strict=True)))
-            except Fault as fault:
-                fault.position = position
-                raise
-
-    d.emit(run)
 
 
 def _on_bytes(operation: str, of: Type) -> Function:
@@ -116,7 +99,7 @@ def _tensor_load(d: Decoder) -> None:
             tile = tile_at(origin.team, address, box.size, _TILE_ALIGNMENT, found.swizzle)
             receive(origin, tile, barrier_address, partial(found.load, box, region))
 
-    _for_each_thread(d, boxes.slots + receivers.slots, issue)
+    for_each_thread(d, boxes.slots + receivers.slots, issue)
 
 
 def _write_global(region: Region, index: np.ndarray, combine: Function | None, data: np.ndarray) -> None:
@@ -140,12 +123,12 @@ def _tensor_store(d: Decoder) -> None:
         def write(data: np.ndarray) -> None:
             if region:
                 rows = data.reshape(box.rows, box.chunks, CHUNK)[box.inside, box.columns]
-                _write_global(region, box.index(region), combine, rows)
+                _write_global(region, box.chunks_in(region), combine, rows)
 
         tile = tile_at(origin.team, source.at(values[source.slot]), box.size, _TILE_ALIGNMENT, found.swizzle)
         origin.team.state(StoreQueues).of(origin).start(origin, tile, write)
 
-    _for_each_thread(d, [*boxes.slots, source.slot], issue)
+    for_each_thread(d, [*boxes.slots, source.slot], issue)
 
 
 def _global_chunks(origin: Origin, pointer: Pointer, values: Values, size: int) -> tuple[Region, np.ndarray]:
@@ -179,7 +162,7 @@ def flat_copy(d: Decoder) -> None:
         for address, barrier in receivers.addresses(values):
             receive(origin, tile_at(team, address, size, CHUNK), barrier, fetch, combine)
 
-    _for_each_thread(d, [target.slot, source.slot, length, *(receivers.slots if receivers else [])], issue)
+    for_each_thread(d, [target.slot, source.slot, length, *(receivers.slots if receivers else [])], issue)
 
 
 @instruction("st.async", "red.async")
@@ -195,7 +178,7 @@ def remote_store(d: Decoder) -> None:
         ((address, barrier),) = receivers.addresses(values)
         receive(origin, tile_at(origin.team, address, data.size, data.size), barrier, lambda: data, combine, False)
 
-    _for_each_thread(d, sources + receivers.slots, issue)
+    for_each_thread(d, sources + receivers.slots, issue)
 
 
 @instruction("cp.async.bulk.commit_group")

@@ -67,7 +67,7 @@ def call(d: Decoder) -> None:
 
 def _read(s: Strand, position: int, address: int, size: int) -> bytes:
     (place,) = access.places(s, "", np.array([address]), size, 0, np.array([position]))
-    return place.buffer.gather(place.index, size, np.uint8).tobytes()
+    return place.buffer.gather(place.items, size, np.uint8).tobytes()
 
 
 def _string(s: Strand, position: int, address: int) -> str:

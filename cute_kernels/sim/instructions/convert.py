@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from ..decoder import Decoder, instruction
-from ..formats import F32, TO_INTEGER, Float, Pair, Type, Value, flush_subnormals, select, sum_to_odd
-from .floating import Function, clamping
+from ..formats import F32, TO_INTEGER, Float, Function, Pair, Type, Value, flush_subnormals, select, sum_to_odd
+from .floating import clamping
 from .integer import saturate
 
 

@@ -79,7 +79,7 @@ def _fetch(s: Strand, at: np.ndarray, lengths: np.ndarray, size: int, site: int)
         raise Fault(Kind.ILLEGAL_OPERAND, f"the source size is {lengths.max()}, above the {size} bytes copied")
     if len(whole := (lengths == size).nonzero()[0]):
         for place in access.places(s, "global", at[whole], size, site, whole):
-            data[place.who] = place.buffer.gather(place.index, size, np.uint8)
+            data[place.who] = place.buffer.gather(place.items, size, np.uint8)
     for thread in ((lengths > 0) & (lengths < size)).nonzero()[0].tolist():
         start, length = int(at[thread]), int(lengths[thread])
         check_alignment(start, size, "the source address", thread)
@@ -102,10 +102,10 @@ def copy(d: Decoder) -> None:
         (place,) = access.places(s, "shared", access.addresses(s, target), size, site)
         lengths = size * ~s.read(length) if skips else s.read(length)
         data = _fetch(s, access.addresses(s, source), lengths, size, site)
-        queue.copies.append(_Copies(site, lanes, queue.committed[lanes], place.index, data))
+        queue.copies.append(_Copies(site, lanes, queue.committed[lanes], place.items, data))
         if wave.shadow:
             by = access.ordinary(s, access.ALL, site)
-            wave.shadow.write(Cells(place.index, size), wave.ordering.by_agent(by.row, by.agent, None, site, False))
+            wave.shadow.write(Cells(place.items, size), wave.ordering.by_agent(by.row, by.agent, None, site, False))
 
     d.emit(run)
 

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from functools import reduce
 
 import numpy as np
 
 from ..decoder import Decoder, instruction
 from ..errors import UnsupportedError
-from ..formats import F32, PRED, Float, Pair, Type, Value, flush_subnormals, select, sum_to_odd
-
-Function = Callable[..., Value]
+from ..formats import F32, PRED, Float, Function, Pair, Type, Value, flush_subnormals, select, sum_to_odd
 
 
 def _wide(a: Value) -> Value:

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ..decoder import Decoder, instruction
-from ..formats import PRED, SIGNED, TYPES, U32, Float, Pair, Type, Value, select
+from ..formats import PRED, SIGNED, TYPES, U32, Float, Function, Pair, Type, Value, select
 from ..threads import Strand
 from . import floating
 
-Function = Callable[..., Value]
 _ONE = np.uint64(1)
 
 

@@ -238,7 +238,7 @@ def wait(d: Decoder) -> None:
         return text + (". The byte counts must be equal." if not barrier.pending else "")
 
     def run(s: Strand) -> None:
-        answer = np.False_
+        answer: Any = np.False_
         for lanes, warps, barrier, (phase,) in groups(s, pointer, awaited):
             if (barrier.phase ^ phase) & 1:
                 barrier.observe(_index(warps))

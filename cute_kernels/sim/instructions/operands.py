@@ -22,12 +22,16 @@ WIDE_ATOMS = -128
 """Stands for Blackwell's 128-byte swizzle of 32-byte atoms."""
 
 
-@lru_cache(maxsize=2048)
-def _chunks(start: int, leading: int, stride: int, swizzle: int, rows: int, itemsize: int | None) -> np.ndarray:
-    """A K-major matrix's chunks by row and K; with an `itemsize`, an MN-major one's by K and run of rows."""
+@lru_cache(maxsize=4096)
+def _chunks(descriptor: int, swizzle: int, rows: int, itemsize: int | None, parts: int) -> tuple[np.ndarray, int, int]:
+    """A K-major matrix's chunks by row and K, or given an `itemsize` an MN-major one's by K and run of rows.
+
+    The first byte that they cover and the one after the last follow.
+    """
+    start, leading, stride = (descriptor >> shift & 0x3FFF for shift in (0, 16, 32))
     span = abs(swizzle) // CHUNK
     if itemsize is None:
-        row, part = np.ogrid[:rows, : K_BYTES // CHUNK]
+        row, part = np.ogrid[:rows, :parts]
         chunks = start + row // 8 * stride + (row % 8 * span + part if span else row % 8 + part * leading)
     else:
         k, run = np.ogrid[: K_BYTES // itemsize, : -(-rows * itemsize // CHUNK)]
@@ -36,7 +40,8 @@ def _chunks(start: int, leading: int, stride: int, swizzle: int, rows: int, item
             chunks = start + run % span + run // span * leading + k % height * span + k // height * stride
         else:
             chunks = start + run * stride + k % 8 + k // 8 * leading
-    return chunks ^ (chunks >> 2 & 6) if swizzle == WIDE_ATOMS else swizzled(chunks, swizzle)
+    chunks = chunks ^ (chunks >> 2 & 6) if swizzle == WIDE_ATOMS else swizzled(chunks, swizzle)
+    return chunks, int(chunks.min()) * CHUNK, (int(chunks.max()) + 1) * CHUNK
 
 
 class SharedMatrix(NamedTuple):
@@ -52,20 +57,23 @@ class SharedMatrix(NamedTuple):
     def cells(self) -> Cells:
         return Cells(self.chunks.ravel(), CHUNK)
 
+    def bits(self) -> np.ndarray:
+        return self.block.wave.shared.gather(self.chunks, CHUNK, self.of.bits).reshape(len(self.chunks), -1)
+
     def read(self) -> np.ndarray:
-        bits = self.block.wave.shared.gather(self.chunks, CHUNK, self.of.bits).reshape(len(self.chunks), -1)
-        values = numbers(bits, self.of)
+        values = numbers(self.bits(), self.of)
         return values.T[: self.rows] if self.mn_major else values
 
 
-def shared_matrix(block: Block, descriptor: int, swizzle: int, rows: int, of: Type, mn_major: bool) -> SharedMatrix:
+def shared_matrix(
+    block: Block, descriptor: int, swizzle: int, rows: int, of: Type, mn_major: bool, parts: int = K_BYTES // CHUNK
+) -> SharedMatrix:
     if descriptor >> 49 & 15:
         raise UnsupportedError(
             f"the descriptor {descriptor:#x} has a base offset or an absolute stride, which are not modelled"
         )
-    start, leading, stride = (descriptor >> shift & 0x3FFF for shift in (0, 16, 32))
-    chunks = _chunks(start, leading, stride, swizzle, rows, of.size if mn_major else None)
-    low, high, end = int(chunks.min()) * CHUNK, int(chunks.max()) * CHUNK + CHUNK, block.wave.launch.shared_end
+    chunks, low, high = _chunks(descriptor, swizzle, rows, of.size if mn_major else None, parts)
+    end = block.wave.launch.shared_end
     if low < SHARED_START or high > end:
         message = f"the descriptor {descriptor:#x} covers shared addresses {low:#x} to {high:#x}"
         raise Fault(Kind.OUT_OF_BOUNDS, f"{message}, but the block has {SHARED_START:#x} to {end:#x}")
@@ -101,5 +109,5 @@ def from_fragments(words: np.ndarray, of: Type, height: int = 16, width: int = 1
 def to_fragments(matrices: np.ndarray, width: int, word: type = np.uint32) -> np.ndarray:
     """The inverse of `from_fragments`."""
     warps, height, _ = matrices.shape
-    pieces = np.ascontiguousarray(matrices).view(word).reshape(warps, height // 8, 8, -1, 4, width)
+    pieces: np.ndarray = np.ascontiguousarray(matrices).view(word).reshape(warps, height // 8, 8, -1, 4, width)
     return pieces.transpose(0, 2, 4, 3, 1, 5).reshape(warps * WARP, -1)

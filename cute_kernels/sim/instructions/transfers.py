@@ -2,41 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from ..decoder import Decoder
 from ..errors import Fault, Kind
+from ..formats import Function
 from ..machine import OFFSET_MASK, RANK_SHIFT, Block
 from ..memory import CHUNK
 from ..ordering import Cells
 from ..origin import Origin
 from ..tensor_map import tile_order
-from ..threads import Team
+from ..threads import Strand, Team
 from . import mbarrier
-from .floating import Function
+
+Values = dict[int, int]
+"""One thread's operands by slot."""
+
+
+def for_each_thread(d: Decoder, slots: Sequence[int], issue: Callable[[Origin, Values], None]) -> None:
+    d.per_warpgroup, site = True, d.site
+
+    def run(s: Strand) -> None:
+        for position, (lane, values) in enumerate(s.each(slots)):
+            try:
+                issue(Origin(s.team, lane, site), dict(zip(slots, values, strict=True)))
+            except Fault as fault:
+                fault.position = position
+                raise
+
+    d.emit(run)
 
 
 class Tile(NamedTuple):
-    """`count` consecutive items of `size` bytes in a block's shared memory, from item `first` of the wave's."""
+    """Consecutive `items` of `size` bytes in a block's shared memory, from item `first` of the wave's."""
 
     block: Block
     first: int
-    count: int
+    items: int
     size: int
     swizzle: int
 
     @property
     def cells(self) -> Cells:
-        return Cells(slice(self.first, self.first + self.count), self.size)
+        return Cells(slice(self.first, self.first + self.items), self.size)
 
     def read(self) -> np.ndarray:
-        return self.block.wave.shared.gather(tile_order(self.first, self.count, self.swizzle), self.size, np.uint8)
+        return self.block.wave.shared.gather(tile_order(self.first, self.items, self.swizzle), self.size, np.uint8)
 
     def write(self, data: np.ndarray) -> None:
-        self.block.wave.shared.scatter(tile_order(self.first, self.count, self.swizzle), self.size, data)
+        self.block.wave.shared.scatter(tile_order(self.first, self.items, self.swizzle), self.size, data)
 
 
 def tile_at(team: Team, address: int, size: int, alignment: int, swizzle: int = 0) -> Tile:
@@ -98,7 +116,7 @@ def receive(
         track(finished=True)
         for block in involved:
             block.state(_Incoming).origins.remove(origin)
-        barrier.deliver(tile.count * tile.size, clock)
+        barrier.deliver(tile.items * tile.size, clock)
 
     track(finished=False)
     clock = wave.ordering.release(warp)

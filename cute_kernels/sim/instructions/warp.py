@@ -142,7 +142,7 @@ def _partners(s: Strand, members: int) -> np.ndarray:
 
 @instruction("redux.sync")
 def reduce(d: Decoder) -> None:
-    operations = {"add": np.add, "min": np.fmin, "max": np.fmax}
+    operations: dict[str, np.ufunc] = {"add": np.add, "min": np.fmin, "max": np.fmax}
     operations |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
     name, of, members = d.require(*operations), d.type(), _members(d)
     source, result = d.source(d.operands[1], of), d.target(d.operands[0], of)
