@@ -63,9 +63,10 @@ class Launch:
         shared_bytes: int,
     ) -> None:
         self.program = program
-        self.options = options
-        self.grid, self.block = _dim("grid", grid, _MAX_GRID), _dim("block", block, _MAX_BLOCK)
-        self.cluster = _dim("cluster", cluster, (_MAX_CLUSTER,) * 3)
+        self.options: Options = options
+        self.grid: Dim = _dim("grid", grid, _MAX_GRID)
+        self.block: Dim = _dim("block", block, _MAX_BLOCK)
+        self.cluster: Dim = _dim("cluster", cluster, (_MAX_CLUSTER,) * 3)
         self._check_shape()
         self.threads, self.cluster_size = math.prod(self.block), math.prod(self.cluster)
         self.padded_threads = round_up(self.threads, WARP)
@@ -73,7 +74,7 @@ class Launch:
         self.addresses: dict[str, int] = {}
         architecture = re.search(r"\d+", program.module.target)
         self.shared_limit = 1024 * _SHARED_KIB.get(int(architecture[0]) if architecture else 0, 227)
-        self.dynamic_shared = shared_bytes
+        self.dynamic_shared: int = shared_bytes
         self.shared_end = self._lay_out_shared()
         self.local_bytes = round_up(self._lay_out("local", 0), 32)
 
