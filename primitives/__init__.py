@@ -1,6 +1,49 @@
 """Hopper and Blackwell instructions as checked CuTe DSL functions, one module per instruction family."""
 
-from primitives import cluster, grid, matrix, mbarrier, ring, smem, tensor_map, threads, tma, wgmma
+from primitives import (
+    atomic,
+    bulk,
+    cache,
+    cluster,
+    cp_async,
+    debug,
+    descriptor,
+    grid,
+    matrix,
+    mbarrier,
+    packed,
+    ring,
+    smem,
+    tcgen05,
+    tensor_map,
+    threads,
+    tma,
+    tmem,
+    warp_mma,
+    wgmma,
+)
 from primitives.view import View
 
-__all__ = ["View", "cluster", "grid", "matrix", "mbarrier", "ring", "smem", "tensor_map", "threads", "tma", "wgmma"]
+__all__ = [
+    "View",
+    "atomic",
+    "bulk",
+    "cache",
+    "cluster",
+    "cp_async",
+    "debug",
+    "descriptor",
+    "grid",
+    "matrix",
+    "mbarrier",
+    "packed",
+    "ring",
+    "smem",
+    "tcgen05",
+    "tensor_map",
+    "threads",
+    "tma",
+    "tmem",
+    "warp_mma",
+    "wgmma",
+]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from string import Template
 from typing import Any
 
-from cutlass import Numeric
+from cutlass import Boolean, Numeric
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import llvm
 
@@ -69,3 +69,11 @@ def asm(text: str, *, pure: bool = False, **operands: Any) -> list[ir.Value]:
     if len(results) > 1:
         return [llvm.extractvalue(kind, value, [i]) for i, kind in enumerate(results)]
     return [value] if results else []
+
+
+def guarded(when: Boolean | None, text: str, **operands: Any) -> None:
+    """Emit one instruction without results, for the threads in which `when` holds, or for all if it is None."""
+    if when is None:
+        asm(text, **operands)
+    else:
+        asm("@$when " + text, when=Boolean(when), **operands)

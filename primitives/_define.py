@@ -38,9 +38,11 @@ def since(sm: int) -> Targets:
     return Targets(f"sm_{sm} or later", lambda number, _: number >= sm)
 
 
-SM75, SM80, SM90 = since(75), since(80), since(90)
+SM75, SM80, SM90, SM100 = since(75), since(80), since(90), since(100)
 SM90A = Targets("sm_90a", lambda number, suffix: (number, suffix) == (90, "a"))
 SM90A_AND_LATER = Targets("sm_90a or a later target ending in a or f", lambda n, suffix: n >= 90 and suffix != "")
+TCGEN05 = Targets("sm_100a, sm_100f or sm_103a", lambda number, suffix: 100 <= number < 120 and suffix != "")
+TCGEN05_INT8 = Targets("sm_100a", lambda number, suffix: number in (100, 101, 110) and suffix == "a")
 
 
 def current_target() -> str:

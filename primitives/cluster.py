@@ -24,6 +24,12 @@ def rank() -> Int32:
 
 
 @primitive(SM90)
+def size() -> Int32:
+    """`%cluster_nctarank` (sm_90+): the number of blocks in the cluster."""
+    return Int32(asm("mov.u32 $d, %cluster_nctarank;", d=Out(Int32), pure=True)[0])
+
+
+@primitive(SM90)
 def arrive(*, relaxed: bool = False) -> None:
     """`barrier.cluster.arrive` (sm_90+): announce this thread, releasing its writes unless `relaxed`.
 
@@ -46,15 +52,19 @@ def sync(*, relaxed: bool = False) -> None:
 
 
 @primitive(SM90)
-def peer(memory: Memory, block: Int) -> Remote:
-    """`mapa` (sm_90+): the same shared location in the block of rank `block`, which must be running when it is used."""
+def peer(memory: Memory, block: Int | None = None) -> Remote:
+    """`mapa` (sm_90+): the same shared location in the block of rank `block`, by default `rank() ^ 1`.
+
+    Any thread calls it. That block must be running when the location is used.
+    """
+    block = rank() ^ 1 if block is None else block
     check_range("block", block, 0, 15)
     local = shared_address("memory", memory, 1)
     (address,) = asm("mapa.shared::cluster.u32 $d, $a, $rank;", d=Out(Int32), a=local, rank=int32(block), pure=True)
     return Remote(Int32(address), getattr(memory, "iterator", memory).alignment)
 
 
-def remote_address(what: str, remote: Remote, alignment: int) -> Int32:
+def remote_address(what: str, remote: object, alignment: int) -> Int32:
     if not isinstance(remote, Remote):
         raise TypeError(f"{what} is a {type(remote).__name__}; pass the result of cluster.peer")
     if remote.alignment < alignment:

@@ -1,53 +1,92 @@
 """Shared-memory matrix descriptors, derived from a tile's layout."""
 
-import math
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import AddressSpace, Int64
+from cutlass import AddressSpace, Int32, Int64
 
-from primitives._operands import pointer, swizzle_bytes
+from primitives import debug
+from primitives._layout import Axis, Matrix
+from primitives._operands import opaque, pointer, swizzle_bytes
+
+STEP_BYTES = 32
+"""The bytes of K that one tensor-core instruction takes from each row."""
 
 
 @dataclass(frozen=True)
 class SharedMatrix:
     """What the tensor cores need to know of a (rows, K) tile in shared memory. Rows are M for A and N for B."""
 
-    tile: cute.Tensor
-    rows: int
-    depth: int
+    what: str
+    start: cute.Pointer
+    layout: Matrix
     swizzle: int
-    k_major: bool
+    itemsize: int
 
     @staticmethod
     def of(what: str, tile: cute.Tensor) -> "SharedMatrix":
-        pointer(what, tile, AddressSpace.smem, 16)
-        swizzle = swizzle_bytes(tile)
-        if cute.rank(tile) != 2 or not cute.is_static(tile.layout):
-            raise ValueError(f"{what} has layout {tile.layout}; pass a tile with a static (rows, K) layout")
-        rows, depth = (math.prod(cute.flatten_to_tuple(mode)) for mode in tile.shape)
-        return SharedMatrix(tile, rows, depth, swizzle, _offset(tile.shape[1], tile.stride[1], 1) == 1)
+        """Read `tile`, which errors call `what`: a (rows, K) tensor, or a tiled MMA's `partition_A` or `_B` of one."""
+        start, swizzle = pointer(what, tile, AddressSpace.smem, 16), swizzle_bytes(tile)
+        layout, width = Matrix.of(what, tile), tile.element_type.width
+        if width < 8 or layout.columns.size * width % (8 * STEP_BYTES):
+            raise ValueError(
+                f"{what} has K = {layout.columns.size} elements of {width} bits; use elements of a byte or more "
+                f"and pad K to a multiple of {STEP_BYTES} bytes"
+            )
+        return SharedMatrix(what, start, layout, swizzle, width // 8)
+
+    @property
+    def rows(self) -> int:
+        return self.layout.rows.size
+
+    @property
+    def depth(self) -> int:
+        return self.layout.columns.size
+
+    @property
+    def k_major(self) -> bool:
+        return self.layout.columns(1) == 1
 
     def offset(self, row: int, k: int) -> int:
         """The byte offset of an element before swizzling."""
-        shape, stride = self.tile.shape, self.tile.stride
-        return (_offset(shape[0], stride[0], row) + _offset(shape[1], stride[1], k)) * self.tile.element_type.width // 8
+        return (self.layout.rows(row) + self.layout.columns(k)) * self.itemsize
 
     def byte_offsets(self) -> tuple[int, int]:
         """The descriptor's leading and stride byte offsets."""
-        span = max(self.swizzle, 16) * 8 // self.tile.element_type.width
+        span = max(self.swizzle, 16) // self.itemsize
         if self.k_major:
             return (16 if self.swizzle else self.offset(0, span)), self.offset(8, 0)
         if self.swizzle:
             return self.offset(span, 0), self.offset(0, 8)
         return self.offset(0, 8), self.offset(span, 0)
 
-    def wgmma_descriptor(self) -> Int64:
+    def wgmma_descriptor(self, block_rows: int) -> Int64:
+        """The descriptor of the first `block_rows` rows and 32 bytes of K. Add `offset(row, k) >> 4` for the others."""
+        return self._descriptor(block_rows, {0: 0, 128: 1, 64: 2, 32: 3}[self.swizzle] << 62)
+
+    def tcgen05_descriptor(self, block_rows: int) -> Int64:
+        """As `wgmma_descriptor`, in Blackwell's format."""
+        return self._descriptor(block_rows, 1 << 46 | {0: 0, 128: 2, 64: 4, 32: 6}[self.swizzle] << 61)
+
+    def _descriptor(self, block_rows: int, mode: int) -> Int64:
+        if not _is_readable(self.layout, self.swizzle, self.itemsize, block_rows):
+            raise ValueError(
+                f"{self.what} has rows {self.layout.rows} and K {self.layout.columns}, which the tensor cores cannot "
+                f"read with a {self.swizzle}-byte swizzle; build it from dense groups of 8 runs of "
+                f"{max(self.swizzle, 16)} bytes, as smem.tile gives for a box that wide"
+            )
+        address = self.start.toint()
+        if self.swizzle and debug.enabled():
+            debug.require(
+                opaque(address) & (8 * self.swizzle - 128) == 0,
+                f"{self.what} is at shared address {{}}, inside a swizzle pattern; start it on a multiple of 8 rows",
+                Int32(address),
+            )
         leading, stride = self.byte_offsets()
-        mode = {0: 0, 128: 1, 64: 2, 32: 3}[self.swizzle]
-        fixed = field(leading) << 16 | field(stride) << 32 | mode << 62
-        return Int64(field(self.tile.iterator.toint())) | Int64(fixed - (fixed >> 63 << 64))
+        fixed = field(leading) << 16 | field(stride) << 32 | mode
+        return Int64(field(address)) | Int64(fixed - (fixed >> 63 << 64))
 
 
 def field(nbytes: Any) -> Any:
@@ -55,11 +94,17 @@ def field(nbytes: Any) -> Any:
     return (nbytes & 0x3FFFF) >> 4
 
 
-def _offset(shape: Any, stride: Any, index: int) -> int:
-    """Evaluate one static mode of a layout in Python. The last extent is open-ended."""
-    sizes, strides = cute.flatten_to_tuple(shape), cute.flatten_to_tuple(stride)
-    total = 0
-    for size, step in zip(sizes[:-1], strides[:-1], strict=True):
-        index, digit = divmod(index, size)
-        total += digit * step
-    return total + index * strides[-1]
+@functools.lru_cache(maxsize=256)
+def _is_readable(layout: Matrix, swizzle: int, itemsize: int, block_rows: int) -> bool:
+    """Whether each instruction's block is made of core matrices: 8 dense runs, each as wide as the swizzle."""
+    span, step = max(swizzle, 16) // itemsize, STEP_BYTES // itemsize
+    blocks = [(layout.rows, block_rows), (layout.columns, step)]
+    (along, length), (across, count) = blocks[::-1] if layout.columns(1) == 1 else blocks
+    # A swizzle works on address bits, so every group of runs must start where its pattern does.
+    period = 8 * span if swizzle else span
+    return (
+        along.repeats(Axis((span, 1), (1, along(span))), length)
+        and across.repeats(Axis((8, 1), (span, across(8))), count)
+        and all(along(i) % period == 0 for i in range(0, along.size, span))
+        and all(across(i) % period == 0 for i in range(0, across.size, 8))
+    )

@@ -58,7 +58,7 @@ class Ring:
     @primitive(SM80)
     def wait_empty(self, cursor: Cursor) -> None:
         """Producer: wait until the consumers have released the stage. On the first lap it returns at once."""
-        mbarrier.wait(self.empty(cursor.stage), cursor.parity ^ 1)
+        mbarrier.wait(self.empty(cursor.stage), cursor.parity ^ 1, name="the ring's empty barrier")
 
     @primitive(SM90)
     def acquire(self, cursor: Cursor, nbytes: Int) -> cute.Pointer:
@@ -71,7 +71,7 @@ class Ring:
     @primitive(SM80)
     def wait_full(self, cursor: Cursor) -> None:
         """Consumer, every thread that reads the stage: wait until it is filled."""
-        mbarrier.wait(self.full(cursor.stage), cursor.parity)
+        mbarrier.wait(self.full(cursor.stage), cursor.parity, name="the ring's full barrier")
 
     @primitive(SM80)
     def release(self, stage: Int, *, block: Int | None = None, when: Boolean | None = None) -> None:

@@ -7,7 +7,7 @@ import cutlass.cute as cute
 from cutlass import AddressSpace, Int32, Numeric, Uint8
 
 from primitives._define import SM75, primitive
-from primitives._operands import Int, Memory, pointer, tile_alignment
+from primitives._operands import Int, Memory, pointer, swizzle_pattern, tile_alignment
 from primitives.tensor_map import TensorMap
 
 
@@ -29,8 +29,8 @@ def element(memory: Memory, index: Int, nbytes: int) -> cute.Pointer:
 @primitive(SM75)
 def tensor(memory: Memory, dtype: type[Numeric], shape: Any, strides: Any, swizzle: int = 0) -> cute.Tensor:
     """A tensor at `memory` whose 16-byte pieces are permuted by the 32-, 64- or 128-byte hardware swizzle."""
+    pattern = swizzle_pattern(swizzle) if swizzle else None
     start = pointer("memory", memory, AddressSpace.smem, tile_alignment(swizzle) if swizzle else 1)
-    pattern = cute.make_swizzle(swizzle.bit_length() - 5, 4, 3) if swizzle else None
     return cute.make_tensor(cute.recast_ptr(start, pattern, dtype), cute.make_layout(shape, stride=strides))
 
 

@@ -8,18 +8,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import cutlass.cute as cute
 from cutlass import Int64, Numeric
 from cutlass._mlir import ir
 from cutlass.experimental.cuda import tensor_map as dsl_maps
 
+from primitives import _atoms
 from primitives.view import View
 
 _SWIZZLES = {0: "none", 32: "s32b", 64: "s64b", 128: "s128b"}
 
+IM2COL_BITS = {3: 16, 4: 8, 5: 5}
+"""For each rank, the width of an im2col map's corners and of its filter offsets."""
+
 
 @dataclass(frozen=True, eq=False)
 class TensorMap:
-    """A tensor map. Make one with `tiled`, and pass it to a kernel as an argument.
+    """A tensor map. Make one with `tiled` or `im2col`, and pass it to a kernel as an argument.
 
     Inside the kernel, `address`, `shape` and `strides` are gone; the type, box and swizzle remain, and the tile's
     layout and byte count follow from them.
@@ -35,6 +40,7 @@ class TensorMap:
     nan_fill: bool = False
     corners: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     l2_fetch: int = 128
+    atom_for: str | None = None
     source: Any = field(default=None, repr=False)
     handle: Any = field(default=None, repr=False)
 
@@ -45,6 +51,8 @@ class TensorMap:
     @property
     def tile_shape(self) -> tuple[int, ...]:
         """The elements that one copy moves along each dimension, innermost first."""
+        if self.corners is not None:
+            return self.box
         return tuple(-(-side // step) for side, step in zip(self.box, self.steps, strict=True))
 
     @property
@@ -52,8 +60,24 @@ class TensorMap:
         """The bytes that one load credits to its barrier."""
         return math.prod(self.tile_shape) * self.dtype.width // 8
 
+    @property
+    def atom(self) -> cute.CopyAtom:
+        """Inside a kernel, the DSL's TMA atom of a map that was made with `atom_for`."""
+        if not isinstance(self.handle, cute.CopyAtom):
+            raise ValueError(f"{self} has no atom here; make it with atom_for='load' or 'store', and ask in the kernel")
+        return self.handle
+
+    def coordinates(self, shape: Sequence[Any]) -> cute.Tensor:
+        """Inside a kernel, the coordinate tensor that goes with `atom`: indexed as a torch tensor of `shape` is."""
+        if len(shape) != self.rank:
+            raise ValueError(f"shape has {len(shape)} entries; pass {self.rank}, one per dimension of {self}")
+        identity = cute.make_identity_tensor(tuple(shape)[::-1])
+        return cute.make_tensor(identity.iterator, cute.select(identity.layout, list(reversed(range(self.rank)))))
+
     def encoded(self) -> "TensorMap":
         """Emit the host code that encodes this map. Needs a trace."""
+        if self.atom_for or self.corners:
+            return replace(self, handle=_atoms.encode(self))
         handle = dsl_maps.create_tensor_map_tiled(
             self.address,
             self.dtype,
@@ -69,20 +93,27 @@ class TensorMap:
 
     def device_address(self) -> Int64:
         """The map's own generic address inside a kernel."""
-        return self.handle.get_ptr().toint()
+        return _atoms.map_address(self.handle) if self._is_atom else self.handle.get_ptr().toint()
+
+    @property
+    def _is_atom(self) -> bool:
+        return isinstance(self.handle, cute.CopyAtom)
 
     # The DSL's protocol for kernel arguments: a map is one 128-byte grid constant.
     def __extract_mlir_values__(self) -> list[ir.Value]:
-        return [self.handle.value]
+        return self.handle.__extract_mlir_values__() if self._is_atom else [self.handle.value]
 
     def __get_mlir_types__(self) -> list[ir.Type]:
-        return [self.handle.value.type]
+        return [value.type for value in self.__extract_mlir_values__()]
 
     def __extract_mlir_attributes__(self) -> list[ir.DictAttr]:
+        if self._is_atom:
+            return self.handle.__extract_mlir_attributes__()
         return [ir.DictAttr.get({"cuda.grid_constant": ir.UnitAttr.get()})]
 
     def __new_from_mlir_values__(self, values: list[ir.Value]) -> "TensorMap":
-        handle = replace(self.handle, value=values[0])
+        old = self.handle
+        handle = old.__new_from_mlir_values__(values) if self._is_atom else replace(old, value=values[0])
         return replace(self, address=None, shape=(), strides=(), source=None, handle=handle)
 
     def __str__(self) -> str:
@@ -97,30 +128,82 @@ def tiled(
     steps: Sequence[int] | None = None,
     nan_fill: bool = False,
     l2_fetch: int = 128,
+    atom_for: str | None = None,
 ) -> TensorMap:
     """Describe copies of `box` elements (innermost first) of a torch tensor, `View` or traced `cute.Tensor`.
 
     The tensor's last dimension must be contiguous. `swizzle` is 0, 32, 64 or 128 bytes. `steps` takes every n-th
     element of the box along each dimension. Loads fill what lies outside the tensor with zeros, or with NaN if
     `nan_fill`. `l2_fetch` (0, 64, 128 or 256) is the size in bytes to which L2 misses are widened.
+
+    With `atom_for`, "load" or "store", the kernel can also use the map as the DSL's TMA atom, `map.atom`. `steps`,
+    `nan_fill` and `l2_fetch` then keep their defaults.
     """
-    view = View.of(tensor)
-    box = tuple(box)
-    result = TensorMap(
-        view.address,
-        view.dtype,
-        view.shape[::-1],
-        _innermost_first_strides(view),
-        box,
-        swizzle,
-        (1,) * len(view.shape) if steps is None else tuple(steps),
-        nan_fill,
-        l2_fetch=l2_fetch,
-        source=view.source,
+    result = _describe(tensor, tuple(box), swizzle, steps, nan_fill=nan_fill, l2_fetch=l2_fetch, atom_for=atom_for)
+    if len(result.box) != len(result.shape) or result.rank != len(result.shape):
+        raise ValueError(
+            f"box is {result.box} and steps {result.steps}; give each one entry per dimension, {len(result.shape)} here"
+        )
+    if atom_for is not None:
+        _check_atom(result)
+    return _finish(result)
+
+
+def im2col(
+    tensor: Any,
+    channels: int,
+    pixels: int,
+    *,
+    lower: Sequence[int] | None = None,
+    upper: Sequence[int] | None = None,
+    steps: Sequence[int] | None = None,
+    swizzle: int = 0,
+) -> TensorMap:
+    """Describe copies of `channels` channels of a run of `pixels` pixels of an (N[, D][, H], W, C) tensor.
+
+    `lower`, `upper` and `steps` are in the order w, h, d. The run visits every `steps`-th position from `lower` to
+    `size - 1 + upper`, wrapping to the next row and image, and a load reads each position plus its filter offsets.
+    For a convolution, `lower` is `-padding`, `upper` is `padding - (filter - 1) * dilation` and `steps` the stride.
+    """
+    count = len(View.of(tensor).shape) - 2
+    if count + 2 not in IM2COL_BITS:
+        raise ValueError(f"the tensor has {count + 2} dimensions and im2col takes 3 to 5; pass (N[, D][, H], W, C)")
+    low, high, strides = (
+        (default,) * count if given is None else tuple(given) for given, default in ((lower, 0), (upper, 0), (steps, 1))
     )
+    if {len(low), len(high), len(strides)} != {count}:
+        raise ValueError(f"lower is {low}, upper {high} and steps {strides}; give each {count} entries: w, h, d")
+    result = _describe(tensor, (channels, pixels), swizzle, (1, *strides, 1), corners=(low, high))
+    limit = 2 ** (IM2COL_BITS[count + 2] - 1)
+    if not all(-limit <= corner < limit for corner in low + high):
+        raise ValueError(f"lower is {low} and upper {high}; at this rank keep each from {-limit} to {limit - 1}")
+    for size, first, last in zip(result.shape[1:-1], low, high, strict=True):
+        if isinstance(size, int) and size + last <= first:
+            raise ValueError(f"lower {first} and upper {last} leave no position in a size of {size}; widen them")
+    return _finish(result)
+
+
+def _describe(tensor: Any, box: tuple[int, ...], swizzle: int, steps: Sequence[int] | None, **rest: Any) -> TensorMap:
+    view = View.of(tensor)
+    shape, strides = view.shape[::-1], _innermost_first_strides(view)
+    steps = (1,) * len(shape) if steps is None else tuple(steps)
+    result = TensorMap(view.address, view.dtype, shape, strides, box, swizzle, steps, source=view.source, **rest)
     _check_tensor(result)
-    _check_box(result)
-    return result if isinstance(view.address, int) else result.encoded()
+    return result
+
+
+def _finish(map: TensorMap) -> TensorMap:
+    _check_box(map)
+    return map if isinstance(map.address, int) else map.encoded()
+
+
+def _check_atom(map: TensorMap) -> None:
+    if map.atom_for not in _atoms.OPERATIONS:
+        raise ValueError(f"atom_for is {map.atom_for!r}; use 'load', 'store' or None")
+    if map.nan_fill or map.l2_fetch != 128 or set(map.steps) != {1}:
+        raise ValueError("steps, nan_fill or l2_fetch is set, which the DSL's atoms lack; drop it, or drop atom_for")
+    if 1 in map.box and max(map.box[map.box.index(1) :]) > 1:
+        raise ValueError(f"box is {map.box}, and an atom would reorder its dimensions; put the sides of 1 last")
 
 
 def _innermost_first_strides(view: View) -> tuple[Any, ...]:
@@ -153,9 +236,6 @@ def _check_tensor(map: TensorMap) -> None:
 
 
 def _check_box(map: TensorMap) -> None:
-    rank = len(map.shape)
-    if len(map.box) != rank or len(map.steps) != rank:
-        raise ValueError(f"box is {map.box} and steps {map.steps}; give each one entry per dimension, {rank} here")
     if not all(isinstance(side, int) and 1 <= side <= 256 for side in map.box):
         raise ValueError(f"box is {map.box}; each side must be a Python int from 1 to 256, so use several copies")
     if map.steps[0] != 1 or not all(1 <= step <= 8 for step in map.steps):

@@ -18,10 +18,11 @@ from cutlass import Int32, Int64, Uint8
 from cute_kernels.runtime import cache
 from cute_kernels.runtime.arguments import Group
 from cute_kernels.runtime.device import Dim3
+from primitives import debug
 
 # The DSL keeps its compile state in globals: parallel compiles raise or return each other's kernels.
 _lock = threading.RLock()
-_compiled: dict[tuple["Program", str, bool], "Compiled"] = {}
+_compiled: dict[tuple["Program", str, bool, float | None], "Compiled"] = {}
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Compiled:
 
 def compile_program(program: Program, arch: str, *, simulated: bool) -> Compiled:
     """The program compiled for `arch`. For the simulator, the PTX has source lines and there is no binary."""
-    memory_key = (program, arch, simulated)
+    memory_key = (program, arch, simulated, debug.timeout())
     if memory_key not in _compiled:
         with _lock, _no_garbage_collection():
             if memory_key not in _compiled:

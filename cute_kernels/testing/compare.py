@@ -22,8 +22,8 @@ class Reference:
 
     def times(self, factor: torch.Tensor | float) -> "Reference":
         """The reference after a float32 multiplication, as by a scale."""
-        scale = factor.double() if isinstance(factor, torch.Tensor) else factor
-        return Reference(self.value * scale, (self.error + 2**-23 * self.value.abs()) * abs(scale))
+        scale = torch.as_tensor(factor, dtype=torch.float64, device=self.value.device)
+        return Reference(self.value * scale, (self.error + 2**-23 * self.value.abs()) * scale.abs())
 
     def apply(
         self, function: Callable[[torch.Tensor], torch.Tensor], *, slope: float = 1.0, accuracy: float = 2**-20
