@@ -79,6 +79,8 @@ class Launch:
         self.local_bytes = round_up(self._lay_out("local", 0), 32)
 
         self.parameters: dict[str, bytes] = {}
+        self.constant_base = 0
+        """The generic address from which the spaces .param and .const are counted."""
         self.maps: dict[int, Map] = {}
         self.memory = GlobalMemory([])
         self._storage: list[torch.Tensor] = []
@@ -139,21 +141,25 @@ class Launch:
         spans = [span_of(tensor) for tensor in self._storage]
         for position, (parameter, value) in enumerate(zip(parameters, args, strict=True)):
             self.parameters[parameter.name] = _argument_bytes(position, parameter, value)
-        spans.append(self._allocate(parameters, list(self.parameters.values()), "the kernel's parameters"))
+        variables = self.program.variables.values()
+        spans.append(self._allocate([each for each in variables if each.space == "global"], "the module's variables"))
+        constants = [each for each in variables if each.space in ("param", "const")]
+        spans.append(self._allocate(constants, "the kernel's parameters and constants"))
         for parameter, value in zip(parameters, args, strict=True):
             if hasattr(value, "box"):
                 self.maps[self.addresses[parameter.name]] = Map(value)
-        for variable in self.program.variables.values():
-            if variable.space in ("global", "const"):
-                spans.append(self._allocate([variable], [_initial_bytes(variable)], f"the variable {variable.name}"))
+        self.constant_base = spans[-1].start - spans[-1].start % 4096
+        for variable in constants:
+            self.addresses[variable.name] -= self.constant_base
         self.memory = GlobalMemory(spans)
 
-    def _allocate(self, variables: Sequence[Variable], contents: Sequence[bytes], name: str) -> Span:
+    def _allocate(self, variables: Sequence[Variable], name: str) -> Span:
         storage = torch.zeros(sum(each.size + each.alignment for each in variables), dtype=torch.uint8)
         self._storage.append(storage)
         data, start = storage.numpy(), storage.data_ptr()
         end = start
-        for variable, content in zip(variables, contents, strict=True):
+        for variable in variables:
+            content = self.parameters.get(variable.name) or _initial_bytes(variable)
             address = self.addresses[variable.name] = round_up(end, variable.alignment)
             data[address - start :][: len(content)] = np.frombuffer(content, np.uint8)
             end = address + variable.size

@@ -214,6 +214,8 @@ class Shadow:
                 raise self._fault(kind, index, late, writers, stamps, f"{verb} {{}} without waiting for the write")
         if access.async_proxy and writers.min() < peers:
             late = (stamps > _known(access, _FENCED, writers)) & (writers < peers)
+            if verb != "reads" and self.warp_reads is not None:  # A write that has been read back has landed.
+                late &= ~_items(self.warp_reads, index, width * peers).reshape(-1, width, peers).any(2)
             if late.any():
                 text = f"{verb} {{}} through the async proxy, with no proxy fence since the ordinary write"
                 raise self._fault(Kind.MISSING_FENCE, index, late, writers, stamps, text)

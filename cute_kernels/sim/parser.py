@@ -165,8 +165,8 @@ class _Parser:
                 values.append(self.integer())
                 self.accept(",")
             kernel.directives[directive] = tuple(values)
-        self.expect("{")
         self.source = None
+        self.expect("{")
         self.body(kernel, Scope(), 0)
         return kernel
 

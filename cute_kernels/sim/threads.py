@@ -9,6 +9,7 @@ blend just the live registers in which they differ.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -69,14 +70,24 @@ def lanes_of(mask: np.ndarray) -> Lanes:
     return _lanes(mask.tobytes())
 
 
+@dataclass(eq=False, slots=True)
 class InFlight:
-    """What a register holds while an asynchronous instruction, number `site` of the kernel, is still producing it."""
+    """What a register holds while instruction number `site` is still producing it, or a `half` of such a `whole`."""
 
-    __slots__ = ("producer", "site")
+    producer: Any
+    site: int
+    whole: InFlight | None = None
+    half: int = 0
 
-    def __init__(self, producer: Any, site: int) -> None:
-        self.producer = producer
-        self.site = site
+    @staticmethod
+    def rejoined(low: Value, high: Value) -> InFlight:
+        """Compilers take pairs of 16-bit numbers apart and put them together again without looking at them."""
+        if type(low) is type(high) and low.whole and low.whole is high.whole and (low.half, high.half) == (0, 1):
+            return low.whole
+        raise Fault(Kind.EARLY_READ, "an accumulator register is read while it is in flight; wait for its group first")
+
+    def resolve(self, values: dict[InFlight, Value]) -> Value:
+        return (values[self.whole] >> 16 * self.half).astype(np.uint16) if self.whole else values[self]
 
 
 class HasState:

@@ -14,14 +14,14 @@ from ..ordering import Access, Cells
 from ..threads import WARP, Strand
 
 # Generic addresses of shared and local memory carry a tag above any CPU address. Parameters and constants lie in
-# ordinary memory, so their addresses need none.
+# ordinary memory.
 WINDOW_SHIFT = 56
 WINDOWS = {"shared": 1, "cluster": 1, "local": 2}
 SCOPES = ("cta", "cluster", "gpu", "sys")
 CACHE_HINTS = ("L1::", "L2::", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc")
 _SPACES = {
     "global": "global",
-    "const": "global",
+    "const": "param",
     "param": "param",
     "param::entry": "param",
     "param::func": "param",
@@ -34,7 +34,7 @@ ALL = slice(None)
 
 
 def state_space(d: Decoder) -> str:
-    """Take the next state space: global, param, local, shared, cluster, or '' for generic addresses."""
+    """Take the next state space: global, param (or const), local, shared, cluster, or '' for generic addresses."""
     return _SPACES.get(d.option(*_SPACES), "")
 
 
@@ -63,6 +63,8 @@ def places(s: Strand, space: str, at: np.ndarray, size: int, site: int, who: Any
         return [_shared(s, at & 0xFFFFFFFF, size, site, who, space == "cluster")]
     if space == "local":
         return [_local(s, at, size, who)]
+    if space == "param":
+        return _global(s, at + s.team.launch.constant_base, size, who)
     if space or not combined >> WINDOW_SHIFT:
         return _global(s, at, size, who)
     tags, found = at >> WINDOW_SHIFT, []

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..decoder import Decoder, instruction
 from ..formats import PRED, SIGNED, TYPES, U32, Float, Function, Pair, Type, Value, select
+from ..syntax import Name
 from ..threads import Strand
 from . import floating
 
@@ -41,6 +42,9 @@ def arithmetic(d: Decoder) -> None:
     of = d.type()
     if isinstance(of, Float | Pair):
         floating.arithmetic(d, of)
+        return
+    if "cc" in d.modifiers:
+        with_carry(d, of)
         return
     function = _SIGNLESS.get(d.name) or _as_numbers(_SIGNED[d.name], of)
     if d.name in ("add", "sub") and d.flag("sat"):
@@ -83,12 +87,35 @@ def multiply(d: Decoder) -> None:
     if isinstance(of, Float | Pair):
         floating.arithmetic(d, of)
         return
+    if "cc" in d.modifiers:
+        with_carry(d, of)
+        return
     part = d.require("lo", "hi", "wide")
     product, result = _product(of, part), TYPES[f"{of.name[0]}{2 * of.width}"] if part == "wide" else of
     if d.name == "mul":
         d.compute(product, result, of, of)
     else:
         d.compute(lambda a, b, c: product(a, b) + c, result, of, of, result)
+
+
+@instruction("addc", "subc", "madc")
+def with_carry(d: Decoder, of: Type | None = None) -> None:
+    of = of or d.type()
+    product = _product(of, d.require("lo", "hi")) if d.name.startswith("mad") else lambda a: a
+    *factors, addend = d.sources(d.operands[1:], of)
+    flag, subtracts = d.file.slot("carry", np.False_), d.name.startswith("sub")
+    carry_in = flag if d.name.endswith("c") else d.file.constant(0, PRED)
+    result, carry_out = d.target(d.operands[0], of), flag if d.flag("cc") else d.target(Name("_"), PRED)
+    d.reads.append(carry_in)
+    d.writes.append(carry_out)
+
+    def run(s: Strand) -> None:
+        r = s.registers
+        a, b, carry = product(*[r[slot] for slot in factors]), r[addend], r[carry_in]
+        total = a - b - carry if subtracts else a + b + carry
+        r[result], r[carry_out] = total, (total > a if subtracts else total < a) | carry & (total == a)
+
+    d.emit(run)
 
 
 _LOGIC: dict[str, Function] = {"and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert}

@@ -44,8 +44,9 @@ def load(d: Decoder) -> None:
     if argument := _call_argument(d, space, address):
         copy(d, d.source(argument, of), d.target(d.operands[0], of))
         return
-    if space == "param" and isinstance(address, Address) and address.base and not d.declared(address.base):
-        _load_parameter(d, d.file.variables[address.base.text].name, address.offset, of)
+    variable = d.file.variables.get(address.base.text) if isinstance(address, Address) and address.base else None
+    if isinstance(address, Address) and variable and variable.space == "param":
+        _load_parameter(d, variable.name, address.offset, of)
         return
     pointer, targets = d.pointer(address), d.targets(d.operands[0], of)
 

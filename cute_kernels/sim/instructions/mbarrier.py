@@ -53,7 +53,10 @@ class Barrier:
     def arrive(self, count: int, clock: np.ndarray | None) -> None:
         self.block.check_alive()
         if not 0 < count <= self.pending:
-            raise Fault(Kind.BARRIER, f"it arrives {count} times at once on {self.describe()}")
+            raise Fault(
+                Kind.BARRIER,
+                f"it adds {count} to the arrivals of {self.describe()}. Count every arrival in mbarrier.init.",
+            )
         self.pending -= count
         self._settle(clock)
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import operator
+
 import numpy as np
 
 from ..decoder import Decoder, apply, instruction
 from ..formats import TYPES, U32, Type, Value
 from ..machine import OFFSET_MASK, RANK_SHIFT
 from ..syntax import Operand
-from ..threads import Strand
+from ..threads import InFlight, Strand
 from .access import WINDOW_SHIFT, WINDOWS, state_space
 
 
@@ -37,13 +39,17 @@ def _pack(d: Decoder, of: Type, parts: tuple[Operand, ...]) -> None:
     part, bits = TYPES[f"b{of.width // len(parts)}"], of.bits
 
     def pack(first: Value, *rest: Value) -> Value:
+        if InFlight in (type(first), type(rest[-1])):
+            return InFlight.rejoined(first, rest[-1])
         whole = first.astype(bits)
         for place, value in enumerate(rest, 1):
             whole = whole | value.astype(bits) << place * part.width
         return whole
 
     sources = d.sources(parts, part)
-    d.emit(apply(pack, d.target(d.operands[0], of), sources))
+    target = d.target(d.operands[0], of)
+    d.emit(apply(pack, target, sources))
+    d.carried += [(source, target) for source in sources] * (of.size == 4)
 
 
 def _unpack(d: Decoder, of: Type, parts: tuple[Operand, ...]) -> None:
@@ -53,19 +59,24 @@ def _unpack(d: Decoder, of: Type, parts: tuple[Operand, ...]) -> None:
     def run(s: Strand) -> None:
         whole = s.registers[source]
         for place, target in enumerate(targets):
-            s.registers[target] = (whole >> place * part.width).astype(part.bits)
+            if type(whole) is InFlight:
+                s.registers[target] = InFlight(whole.producer, whole.site, whole, place)
+            else:
+                s.registers[target] = (whole >> place * part.width).astype(part.bits)
 
     d.emit(run)
+    d.carried += [(source, target) for target in targets] * (part.size == 2)
 
 
 @instruction("cvta")
 def convert_address(d: Decoder) -> None:
     from_generic, space, of = d.flag("to"), state_space(d), d.type()
-    window = np.uint64(WINDOWS.get(space, 0) << WINDOW_SHIFT)
-    if from_generic:
-        d.compute(lambda address: address - window, of, of)
+    if space == "param":
+        window = d.file.computed("constant base", lambda team: np.uint64(team.launch.constant_base))
     else:
-        d.compute(lambda address: address + window, of, of)
+        window = d.file.constant(WINDOWS.get(space, 0) << WINDOW_SHIFT, of)
+    address = d.source(d.operands[1], of)
+    d.emit(apply(operator.sub if from_generic else operator.add, d.target(d.operands[0], of), [address, window]))
 
 
 @instruction("isspacep")

@@ -37,7 +37,7 @@ class _Accumulator:
         values, registers = dict(zip(self.marks, words, strict=True)), s.registers
         for slot in s.team.launch.program.in_flight_slots:
             if type(mark := registers[slot]) is InFlight and mark.producer is self:
-                registers[slot] = values[mark]
+                registers[slot] = mark.resolve(values)
 
 
 class _Multiply(NamedTuple):
