@@ -115,7 +115,8 @@ def test_a_foreign_tensor_map_is_refused_by_name():
 
 
 def test_bytes_that_were_never_expected_are_found():
-    body = f"""mbarrier.init.shared.b64 [smem], 1; cp.async.bulk.shared::cluster.global.{TX} [smem+16], [arg0], 16, [smem];
+    body = f"""mbarrier.init.shared.b64 [smem], 1;
+    cp.async.bulk.shared::cluster.global.{TX} [smem+16], [arg0], 16, [smem];
     mbarrier.try_wait.parity.shared.b64 p0, [smem], 0; mbarrier.try_wait.parity.shared.b64 p0, [smem], 0;"""
     with pytest.raises(Finding, match=r"wrong byte count.*expects 0 bytes, of which copies have delivered 16"):
         run(body, torch.zeros(4), block=1, shared=32)
@@ -137,7 +138,8 @@ def test_cp_async_fills_with_zeros_and_arrives_on_a_barrier():
     body = f"""setp.eq.u32 p0, tid, 0; @p0 mbarrier.init.shared.b64 [smem], 5; bar.sync 0;
     mad.lo.u32 r1, tid, 16, smem; shl.b32 r2, tid, 2; cp.async.cg.shared.global [r1+16], [arg1], 16, r2;
     cp.async.mbarrier.arrive.noinc.shared.b64 [smem]; {wait("smem", 0)}
-    ld.shared.v4.b32 {{r4, r5, r6, r7}}, [r1+16]; mad.wide.u32 x0, tid, 16, arg0; st.global.v4.b32 [x0], {{r4, r5, r6, r7}};"""
+    ld.shared.v4.b32 {{r4, r5, r6, r7}}, [r1+16];
+    mad.wide.u32 x0, tid, 16, arg0; st.global.v4.b32 [x0], {{r4, r5, r6, r7}};"""
     out = torch.full((5, 4), -1.0)
     run(body, out, counting(4), block=5, shared=96)
     assert torch.equal(out, counting(4).expand(5, 4).tril(-1))

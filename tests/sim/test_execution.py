@@ -39,8 +39,10 @@ def to_ptx(program):
         text += {
             "add": f"mad.lo.u32 r0, r0, 3, {n};",
             "guarded": f"setp.lt.u32 p0, tid, {n}; @p0 add.u32 r0, r0, tid;",
-            "if": f"{{ add.u32 r1, r0, tid; and.b32 r1, r1, {n}; setp.eq.u32 p0, r1, 0; @p0 bra NO; {first} bra END; NO: {second} END: }}",
-            "loop": f"{{ .reg .b32 n; bfe.u32 n, tid, {n}, 2; TOP: setp.eq.u32 p0, n, 0; @p0 bra END; {first} sub.u32 n, n, 1; bra TOP; END: }}",
+            "if": f"{{ add.u32 r1, r0, tid; and.b32 r1, r1, {n}; setp.eq.u32 p0, r1, 0;"
+            f"@p0 bra NO; {first} bra END; NO: {second} END: }}",
+            "loop": f"{{ .reg .b32 n; bfe.u32 n, tid, {n}, 2; TOP: setp.eq.u32 p0, n, 0;"
+            f"@p0 bra END; {first} sub.u32 n, n, 1; bra TOP; END: }}",
         }[verb]
     return text
 
@@ -80,7 +82,8 @@ def test_divergent_threads_compute_what_each_would_alone(program):
         ("setp.lt.u32 p0, tid, 37; bar.red.popc.u32 r0, 1, p0;", lambda t: 37),
         ("mov.u32 r0, %lanemask_lt;", lambda t: 2 ** (t % 32) - 1),
         (
-            "shl.b32 r1, tid, 1; mad.lo.u32 r1, r1, 0x10001, 0x10000; movmatrix.sync.aligned.m8n8.trans.b16 r0, r1; and.b32 r0, r0, 63;",
+            "shl.b32 r1, tid, 1; mad.lo.u32 r1, r1, 0x10001, 0x10000;"
+            "movmatrix.sync.aligned.m8n8.trans.b16 r0, r1; and.b32 r0, r0, 63;",
             lambda t: t % 4 * 16 + t % 32 // 4,
         ),
     ],
@@ -215,8 +218,8 @@ def test_the_seed_fixes_the_schedule():
 
 
 ARGUMENTS = """.entry k(.param .align 8 .b8 s[16], .param .f32 f, .param .s16 n) .reqntid 1 {
-.reg .b32 a, b; .reg .b64 p; ld.param.u64 p, [s]; ld.param.f32 a, [f]; ld.param.s16 b, [n]; st.global.v2.b32 [p], {a, b};
-ld.param.b32 a, [s+12]; st.global.b32 [p+8], a; }"""
+.reg .b32 a, b; .reg .b64 p; ld.param.u64 p, [s]; ld.param.f32 a, [f]; ld.param.s16 b, [n];
+st.global.v2.b32 [p], {a, b}; ld.param.b32 a, [s+12]; st.global.b32 [p+8], a; }"""
 
 
 def test_structs_floats_and_narrow_integers_are_passed():

@@ -84,7 +84,8 @@ def test_declarations():
         """.target sm_90a, debug
         .global .align 2 .u16 table[] = {1, 2, 3};
         .extern .func (.param .b32 r) vprintf(.param .b64 a, .param .b64 b);
-        .entry k(.param .u64 .ptr .global .align 1 p, .param .align 64 .b8 m[128]) .reqntid 64, 2 { .local .f32 s[2][3]; }
+        .entry k(.param .u64 .ptr .global .align 1 p, .param .align 64 .b8 m[128])
+        .reqntid 64, 2 { .local .f32 s[2][3]; }
         .section .debug_info { .b8 1 }"""
     )
     k = module.kernels["k"]
@@ -94,7 +95,8 @@ def test_declarations():
 
 
 def test_all_lines_of_inline_assembly_belong_to_its_call():
-    text = '.entry k() {\n// begin inline asm\n.loc 1 7 0\na;\n.loc 1 8 0\nb;\n// end inline asm\n.loc 1 9 0\nc; }\n.file 1 "f"'
+    text = ".entry k() {\n// begin inline asm\n.loc 1 7 0\na;\n.loc 1 8 0\nb;\n// end inline asm\n"
+    text += '.loc 1 9 0\nc; }\n.file 1 "f"'
     module = parse(text)
     assert [each.source for each in module.kernels["k"].instructions] == [(1, 7), (1, 7), (1, 9)]
     assert module.files == {1: "f"}
