@@ -68,8 +68,8 @@ class GemmConfig:
     `multicast` is the shape of a cluster in tiles (along rows, along columns); its blocks share their loads. K is cut
     into `cluster_split` × `global_split` slices, or as many as it has stages: the first are summed through the
     cluster's shared memory, the second by another kernel. `stages` is lowered to what fits. Tiles are visited in bands
-    of `band` clusters along the rows. A block asks for `prefetch` stages to be brought into L2 while the previous
-    kernel is still running.
+    of `band` clusters along the rows. Each block asks for about `prefetch` bytes of its first loads to be brought into
+    L2 while the previous kernel is still running. With `evict_output`, the output is the first to leave L2.
     """
 
     tiling: Tiling
@@ -79,6 +79,7 @@ class GemmConfig:
     stages: int = MAX_STAGES
     band: int = 8
     prefetch: int = 0
+    evict_output: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.tiling, Tiling):

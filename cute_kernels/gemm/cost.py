@@ -1,5 +1,99 @@
-from cute_kernels.gemm.config import GemmConfig, Tiling
+"""Choose a configuration from the shapes alone, with no autotuning."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from cute_kernels.gemm import hopper
+from cute_kernels.gemm.config import MAX_CLUSTER, GemmConfig, Tiling
+from cute_kernels.gemm.problem import Problem, is_row_major, memory_order, tma_can_store
+from cute_kernels.gemm.timing_model import Array, Configs, Constants, Shape, microseconds
+from cute_kernels.indexing import ceil_div
+from cute_kernels.runtime.device import Device
+from primitives import View
+
+TILINGS = (Tiling(128, 128),)
+_MULTICASTS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
+_CLUSTER_SPLITS = (1, 2, 3, 4, 6, 8)
+_BAND_ROWS = 2048
+_PREFETCH_BYTES = 48 * 1024
+_L2_BYTES = 32 << 20
 
 
-def choose(problem, device):
-    return GemmConfig(Tiling(128, 128))
+class Menu:
+    """Every way to launch some tilings. Each appears with no global split, and with several sizes of one."""
+
+    def __init__(self, tilings: Sequence[Tiling], sm_count: int) -> None:
+        launches = [
+            GemmConfig(tiling, multicast, split)
+            for tiling in tilings
+            for multicast in _MULTICASTS
+            for split in (_CLUSTER_SPLITS if tiling.sums_in_cluster else (1,))
+            if math.prod(multicast) * split <= MAX_CLUSTER
+            and hopper.SharedMemory.of(tiling, 4, split).stages_within(hopper.SHARED_BYTES) >= 2
+        ]
+        # The waves of blocks that a global split aims to fill.
+        aims = (0, 0.5, 1, 2, 3)
+        self.entries = [launch for launch in launches for _ in aims]
+        self.configs = Configs(self.entries, sm_count)
+        self.aims = np.tile(aims, len(launches))
+
+    def rank(self, shape: Shape, constants: Constants) -> tuple[Array, Array]:
+        """Each entry's estimated time, infinite if it does not apply, and its global split."""
+        configs = self.configs
+        steps = np.ceil(shape.k / configs.depth)
+        wanted = self.aims * configs.capacity // configs.blocks(shape)
+        splits = np.maximum(1, np.minimum(wanted, steps // configs.cluster_split))
+        times = microseconds(shape, configs, splits, constants)
+        return np.where(configs.cluster_split <= steps, times, np.inf), splits
+
+    def config(self, index: int, global_split: int, shape: Shape) -> GemmConfig:
+        """An entry with the settings that follow from simple rules."""
+        entry = self.entries[index]
+        tiling = entry.tiling
+        steps = ceil_div(int(shape.k), tiling.depth * entry.cluster_split * global_split)
+        waves = math.ceil(self.configs.blocks(shape)[index] * global_split / self.configs.capacity[index])
+        out_bytes = shape.batch * shape.m * shape.n * shape.out_itemsize
+        return replace(
+            entry,
+            global_split=global_split,
+            stages=max(2, steps * waves),
+            band=max(1, _BAND_ROWS // (tiling.rows * entry.multicast[0])),
+            prefetch=_PREFETCH_BYTES,
+            evict_output=global_split == 1 and out_bytes > _L2_BYTES and shape.k < 512,
+        )
+
+
+def shape_of(problem: Problem) -> Shape:
+    a, b, out = problem.a, problem.b, problem.out
+    return Shape(
+        *problem.sizes,
+        math.prod(problem.batch),
+        is_row_major(a),
+        is_row_major(b),
+        _straddles(a),
+        _straddles(b),
+        out.itemsize,
+        is_row_major(out),
+        not tma_can_store(out),
+    )
+
+
+def _straddles(view: View) -> bool:
+    return memory_order(view).strides[-2] * view.itemsize % 128 != 0
+
+
+@functools.cache
+def _menu(sm_count: int) -> Menu:
+    return Menu(TILINGS, sm_count)
+
+
+def choose(problem: Problem, device: Device) -> GemmConfig:
+    """The configuration that the timing model expects to be fastest."""
+    menu, shape = _menu(device.sm_count), shape_of(problem)
+    times, splits = menu.rank(shape, Constants())
+    best = int(times.argmin())
+    return menu.config(best, int(splits[best]), shape)

@@ -13,7 +13,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, Numeric
 from cute_kernels.indexing import offset, round_up
 from cute_kernels.gemm.problem import Problem, is_row_major, memory_order, tma_can_store
 from cute_kernels.runtime.arguments import Address
-from primitives import View, matrix, smem, tensor_map, threads, tma
+from primitives import View, cache, matrix, memory, smem, tensor_map, threads, tma
 from primitives.tensor_map import TensorMap
 
 ROWS = 16
@@ -115,6 +115,7 @@ class TmaOutput:
 
     maps: tuple[TensorMap, ...]
     widths: Constexpr[tuple[int, ...]]
+    policy: Int64
 
     @property
     def dtype(self) -> type[Numeric]:
@@ -133,7 +134,7 @@ class TmaOutput:
         tma.store_fence()
         threads.sync_warp()
         if threads.elect():
-            tma.store(map, (*coords, *at.batch[::-1]), staged.iterator)
+            tma.store(map, (*coords, *at.batch[::-1]), staged.iterator, policy=self.policy)
             tma.store_commit()
 
 
@@ -157,20 +158,23 @@ class StridedOutput:
         first_line, first = (at.row, at.col) if cutlass.const_expr(row_major) else (at.col, at.row)
         lines, length = staged.shape if cutlass.const_expr(row_major) else staged.shape[::-1]
         lanes = min(length, 32)
-        lines_at_once, runs = 32 // lanes, length // lanes
+        at_once = 32 // lanes
         line, place = threads.lane_index() >> (lanes.bit_length() - 1), threads.lane_index() & (lanes - 1)
         coords = (*at.batch, first_line + line, first + place)
-        target = self.start + offset(coords, self.strides)
+        start, gap = self.start + offset(coords, self.strides), at_once * self.strides[-2]
         lines_left, left = self.sizes[0] - coords[-2], self.sizes[1] - coords[-1]
+        # Reads go in batches ahead of their writes, so that their latencies overlap.
+        batch = cute.make_layout((min(8, lines // at_once), length // lanes), stride=(at_once * length, lanes))
+        count, runs = batch.shape
         threads.sync_warp()
-        # A batch of reads comes before its writes, so that their latencies overlap.
-        batch = cute.make_layout((runs, 4), stride=(lanes, 32 * runs))
-        for done in cutlass.range(0, lines, 4 * lines_at_once, unroll=1):
+        for group in cutlass.range(lines // (count * at_once), unroll=1):
+            done = group * (count * at_once)
             values = cute.make_tensor(staged.iterator + ((done + line) * length + place), batch).load()
-            for i in cutlass.range_constexpr(4 * runs):
-                down, along, value = done + i // runs * lines_at_once, i % runs * lanes, values[i]
-                if (down < lines_left) & (along < left):
-                    (target + (Int64(down) * self.strides[-2] + along * self.strides[-1])).store(value)
+            for i in cutlass.range_constexpr(count):
+                for run in cutlass.range_constexpr(runs):
+                    inside = (i * at_once < lines_left - done) & (run * lanes < left)
+                    memory.store_if(inside, start + run * lanes * self.strides[-1], values[i, run])
+                start += gap
 
 
 @dataclass(frozen=True)
@@ -189,10 +193,11 @@ class Epilogue:
     buffer_bytes: Constexpr[int]
 
     @staticmethod
-    def of(problem: Problem, cols: int, offset: int, buffers: int) -> "Epilogue":
+    def of(problem: Problem, cols: int, offset: int, buffers: int, evict_first: bool) -> "Epilogue":
         out, bias = problem.out, Bias.of(problem)
+        output = _output(out, cols, cache.EVICT_FIRST if evict_first else cache.EVICT_NORMAL)
         size = buffer_bytes(cols, out.itemsize)
-        return Epilogue(_output(out, cols), bias, problem.batch[0], is_row_major(out), offset, buffers, size)
+        return Epilogue(output, bias, problem.batch[0], is_row_major(out), offset, buffers, size)
 
     @property
     def dtype(self) -> type[Numeric]:
@@ -228,7 +233,7 @@ class Epilogue:
         self.output.wait_for_buffer(0)
 
 
-def _output(out: View, cols: int) -> TmaOutput | StridedOutput:
+def _output(out: View, cols: int, policy: int) -> TmaOutput | StridedOutput:
     stored = memory_order(out)
     if not tma_can_store(out):
         return StridedOutput(Address(out, out.itemsize), tuple(map(Int64, stored.strides)), stored.shape[-2:])
@@ -236,7 +241,7 @@ def _output(out: View, cols: int) -> TmaOutput | StridedOutput:
     boxes = [(width, ROWS) if is_row_major(out) else (ROWS, width) for width in widths]
     ones = (1,) * (len(out.shape) - 2)
     maps = (tensor_map.tiled(stored, box + ones, swizzle=_swizzle(box[0] * out.itemsize)) for box in boxes)
-    return TmaOutput(tuple(maps), widths)
+    return TmaOutput(tuple(maps), widths, policy)
 
 
 def _stage_matrices(staged: cute.Tensor, values: cute.Tensor, row_major: bool) -> None:

@@ -13,6 +13,7 @@ from cute_kernels.gemm.config import MAX_STAGES, GemmConfig, Tiling
 from cute_kernels.gemm.epilogue import ROWS, Corner, Epilogue, Subtile, buffer_bytes, subtiles
 from cute_kernels.gemm.operand import Operand
 from cute_kernels.gemm.pipeline import Pipeline
+from cute_kernels.gemm.prefetch import Prefetch
 from cute_kernels.gemm.problem import Problem
 from cute_kernels.gemm.scheduler import Scheduler, Work
 from cute_kernels.runtime.device import Device
@@ -21,6 +22,8 @@ from primitives import cluster, grid, mbarrier, threads, wgmma
 from primitives.ring import Cursor, Ring
 
 SHARED_BYTES = 227 * 1024
+PAIRED_SHARED_BYTES = 113 * 1024
+"""The most that a block can take and still share its SM with another."""
 _BARRIER_BYTES = 1024
 _TURN_BARRIER = 1
 
@@ -88,8 +91,9 @@ def launch(problem: Problem, config: GemmConfig, device: Device) -> Launch:
     return Launch(
         hopper_gemm,
         scheduler,
-        Pipeline(a, b, memory.stages_offset, Divisor.of(stages), config.prefetch),
-        Epilogue.of(problem, tiling.cols, _BARRIER_BYTES, memory.buffers),
+        Pipeline(a, b, memory.stages_offset, Divisor.of(stages)),
+        Prefetch.of(config.prefetch, a, b, scheduler),
+        Epilogue.of(problem, tiling.cols, _BARRIER_BYTES, memory.buffers, config.evict_output),
         cluster_sum,
         grid=scheduler.grid,
         block=_threads(tiling),
@@ -101,7 +105,7 @@ def launch(problem: Problem, config: GemmConfig, device: Device) -> Launch:
 
 
 @cute.kernel
-def hopper_gemm(scheduler: Scheduler, pipeline: Pipeline, epilogue: Epilogue, cluster_sum: ClusterSum | None) -> None:
+def hopper_gemm(scheduler: Scheduler, pipeline: Pipeline, prefetch: Prefetch, epilogue: Epilogue, cluster_sum: ClusterSum | None) -> None:
     tiling, warp = scheduler.tiling, threads.warp_index()
     producer_warp, shares = 4 * tiling.warpgroups, _register_shares(tiling)
     if threads.elect():
@@ -119,6 +123,7 @@ def hopper_gemm(scheduler: Scheduler, pipeline: Pipeline, epilogue: Epilogue, cl
             threads.shrink_registers(shares[0])
         if warp == producer_warp:
             if threads.elect():
+                prefetch.run(pipeline.a, pipeline.b, scheduler)
                 pipeline.produce(scheduler)
     else:
         if cutlass.const_expr(shares is not None):

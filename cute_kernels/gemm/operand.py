@@ -37,7 +37,7 @@ class Operand:
         k_major, stored = is_row_major(view), memory_order(view)
         width, batch = box_width(rows, k_major), stored.shape[:-2]
         box = (width, rows if k_major else depth, *(1 for _ in batch))
-        map = tensor_map.tiled(stored, box, swizzle=2 * width if width > 8 else 0, l2_fetch=256)
+        map = tensor_map.tiled(stored, box, swizzle=2 * width if width > 8 else 0)
         return Operand(map, tuple(int(size > 1) for size in batch), rows, depth, k_major)
 
     @property

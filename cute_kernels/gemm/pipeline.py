@@ -24,7 +24,6 @@ class Pipeline:
     b: Operand
     offset: Constexpr[int]
     stages: Divisor
-    prefetch_steps: Int32
 
     @property
     def stage_bytes(self) -> int:
@@ -62,25 +61,18 @@ class Pipeline:
         same_row = Int32(cutlass.select_(width == 4, cutlass.select_(height == 1, 0xF, 0x55), same_row))
         a_mask, b_mask = same_row << (base + down), ((1 << height) - 1) << (base + across * height)
 
-        # L2 is coherent, so asking for data that the previous kernel may still be writing is harmless.
         work = scheduler.work(scheduler.first_unit())
-        for step in cutlass.range(
-            work.first_step, work.first_step + cutlass.min(work.steps, self.prefetch_steps), unroll=1
-        ):
-            if step & (width - 1) == across:
-                self.a.prefetch(self.a.boxes(work.row, step, work.batch))
-            if step & (height - 1) == down:
-                self.b.prefetch(self.b.boxes(work.col, step, work.batch))
         grid.wait_for_previous()
         grid.launch_dependents()
 
         unit = scheduler.first_unit()
         while unit < scheduler.units:
-            for step in cutlass.range(work.first_step, work.first_step + work.steps, unroll=1):
+            for step in cutlass.range(work.steps, unroll=1):
+                at = work.first_step + step * scheduler.slices
                 a_stage, b_stage = self.stage(cursor.stage)
                 full = ring.acquire(cursor, self.stage_bytes)
-                _load(self.a, a_stage, self.a.boxes(work.row, step, work.batch), full, step, width, across, a_mask)
-                _load(self.b, b_stage, self.b.boxes(work.col, step, work.batch), full, step, height, down, b_mask)
+                _load(self.a, a_stage, self.a.boxes(work.row, at, work.batch), full, step, width, across, a_mask)
+                _load(self.b, b_stage, self.b.boxes(work.col, at, work.batch), full, step, height, down, b_mask)
                 cursor = ring.next(cursor)
             unit += scheduler.clusters
             work = scheduler.work(unit)

@@ -12,9 +12,21 @@ from cute_kernels.gemm.config import GemmConfig, Tiling
 from cute_kernels.gemm.problem import Problem
 
 
+# A cluster must lie within one group of SMs, and the groups are uneven: measured on an H100 with 132 SMs.
+_CLUSTERS_IN_132_SMS = {1: 132, 2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
+
+
+def resident_clusters(sm_count: int, size: int) -> int:
+    """About how many clusters of `size` blocks run at once. A wrong guess only costs time."""
+    return max(1, _CLUSTERS_IN_132_SMS[size] * sm_count // 132)
+
+
 @dataclass(frozen=True)
 class Work:
-    """One tile: its first row and column, its batch index, and its K steps. `part` numbers the global split."""
+    """One tile: its first row and column, its batch index, and its K steps. `part` numbers the global split.
+
+    The slices of a split take every n-th step, so that together they read whole runs of each row at the same time.
+    """
 
     row: Int32
     col: Int32
@@ -47,10 +59,10 @@ class Scheduler:
     columns: Int32
     short_steps: Int32
     long_slices: Int32
+    slices: Int32
 
     @staticmethod
-    def of(problem: Problem, config: GemmConfig, blocks: int) -> "Scheduler":
-        """The schedule for a GPU that runs `blocks` blocks at once."""
+    def of(problem: Problem, config: GemmConfig, sm_count: int) -> "Scheduler":
         tiling, (m, n, k) = config.tiling, problem.sizes
         rows = ceil_div(m, tiling.rows * config.multicast[0])
         columns = ceil_div(n, tiling.cols * config.multicast[1])
@@ -58,7 +70,8 @@ class Scheduler:
         if units >= 2**30:
             raise ValueError(f"the product has {units} tiles and the limit is 2**30; split the batch")
         band = min(config.band, rows)
-        resident = max(1, blocks // math.prod(config.multicast))
+        resident = resident_clusters(sm_count, math.prod(config.multicast))
+        slices = config.cluster_split * config.global_split
         return Scheduler(
             tiling,
             units,
@@ -73,7 +86,8 @@ class Scheduler:
             Divisor.of(rows % band or band),
             rows // band,
             columns,
-            *divmod(ceil_div(k, tiling.depth), config.cluster_split * config.global_split),
+            *divmod(ceil_div(k, tiling.depth), slices),
+            slices,
         )
 
     @property
@@ -83,6 +97,12 @@ class Scheduler:
     @property
     def grid(self) -> tuple[int, int, int]:
         return (self.clusters * self.multicast[0], *self.cluster_shape[1:])
+
+    def first_wave(self) -> tuple[int, int]:
+        """On the host: how many rows and columns of one matrix's tiles the blocks start on."""
+        rows = min(self.matrix_units.value // self.columns, max(self.band.value, self.clusters // self.columns))
+        columns = min(self.columns, ceil_div(self.clusters, self.band.value))
+        return rows * self.multicast[0], columns * self.multicast[1]
 
     @property
     def sharers(self) -> Int32:
@@ -114,6 +134,6 @@ class Scheduler:
             (column * self.multicast[1] + across) * self.tiling.cols,
             tuple(batch),
             part,
-            k_slice * self.short_steps + cutlass.min(k_slice, self.long_slices),
+            k_slice,
             self.short_steps + Int32(k_slice < self.long_slices),
         )
