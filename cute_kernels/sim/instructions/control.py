@@ -7,7 +7,7 @@ import struct
 
 import numpy as np
 
-from ..decoder import Decoder, Jump, apply, elements, instruction
+from ..decoder import Decoder, Gate, Jump, apply, elements, instruction
 from ..errors import Fault, Kind, UnsupportedError
 from ..formats import U64
 from ..syntax import Name
@@ -34,6 +34,8 @@ def leave(d: Decoder) -> None:
 
 @instruction("trap", "brkpt")
 def trap(d: Decoder) -> None:
+    """It takes effect once no other thread can run, so that all can print their reports."""
+
     def run(s: Strand) -> None:
         printed = "".join(s.team.launch.output[-8:]).rstrip()
         raise Fault(
@@ -41,6 +43,7 @@ def trap(d: Decoder) -> None:
             f"the kernel stopped itself after printing:\n{printed}" if printed else "the kernel stopped itself",
         )
 
+    d.emit(Gate(lambda s: False, lambda s: "is about to trap", patience=1))
     d.emit(run)
 
 
