@@ -45,6 +45,8 @@ class Jump(NamedTuple):
     """A branch to an instruction; a target past the last one ends the thread."""
 
     target: int
+    condition: int | None = None
+    """The slot of a predicate that must hold, if the instruction has no guard."""
 
 
 class Pointer(NamedTuple):
@@ -181,14 +183,14 @@ class Decoder:
         slot, held = register
         self.reads.append(slot)
         if operand.negated:
-            return self._converted(slot, np.logical_not)
-        return slot if held.bits is of.bits else self._converted(slot, lambda value: value.astype(of.bits))
+            return self._converted(slot, np.logical_not, PRED)
+        return slot if held.bits is of.bits else self._converted(slot, lambda value: value.astype(of.bits), of)
 
     def sources(self, operand: Operand, of: Type) -> list[int]:
         return [self.source(each, of) for each in elements(operand)]
 
-    def _converted(self, slot: int, convert: Callable[[Value], Value]) -> int:
-        scratch = self.file.slot(("converted", len(self.reads)), None)
+    def _converted(self, slot: int, convert: Callable[[Value], Value], of: Type) -> int:
+        scratch = self.file.slot(("converted", len(self.reads), of.bits), of.bits(0))
         self.emit(apply(convert, scratch, [slot]))
         self.reads.append(scratch)
         return scratch
@@ -210,7 +212,7 @@ class Decoder:
     def target(self, operand: Operand, of: Type) -> int:
         """The slot to which a result of type `of` goes. A wider register receives it extended."""
         if operand == Name("_"):
-            return self.file.slot("discarded", None)
+            return self.file.slot(("discarded", of.bits), of.bits(0))
         if not (register := self.declared(operand)):
             raise UnsupportedError(f"the destination {operand} is not a declared register")
         slot, held = register

@@ -165,6 +165,10 @@ class Launch:
             end = address + variable.size
         return Span(start, end, end, name)
 
+    def unbind(self) -> None:
+        """Stop keeping the caller's tensors alive."""
+        self.memory, self._storage = GlobalMemory([]), []
+
     def tick(self) -> int:
         """Read the simulated clock, which moves when it is read and when a wait times out."""
         self.nanoseconds += 32

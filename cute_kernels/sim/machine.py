@@ -144,6 +144,15 @@ class Wave(HasState):
             team.ready[0] = Strand(team, team.alive, registers)
             self.launch.runnable[team] = None
 
+    def dissolve(self) -> None:
+        """Let go of the memory of a finished wave now; its reference cycles would hold it for a long time."""
+        for name in ("shared", "local", "shadow"):
+            self.__dict__.pop(name, None)
+        for holder in (self, *self.teams, *self.blocks):
+            holder.states.clear()
+        for block in self.blocks:
+            block.exit_checks.clear()
+
     def retire(self, team: Team, lanes: Lanes) -> None:
         """The threads `lanes` exit."""
         team.alive = team.alive.without(lanes)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .errors import Fault, Finding, UnsupportedError
-from .threads import WARP, Team
+from .threads import WARP, T, Team
 
 
 class Origin(NamedTuple):
@@ -19,6 +19,13 @@ class Origin(NamedTuple):
     @property
     def warp(self) -> int:
         return self.team.first_warp + self.lane // WARP
+
+    def state(self, kind: type[T]) -> T:
+        """This thread's instance of `kind`, made from this origin on first use."""
+        table = self.team.table(kind)
+        if self.lane not in table:
+            table[self.lane] = kind(self)  # type: ignore[call-arg]
+        return table[self.lane]
 
     def locate(self, error: Fault | UnsupportedError) -> Exception:
         program = self.team.launch.program

@@ -43,7 +43,7 @@ class _Parser:
 
     def _scan(self, text: str) -> Iterator[str]:
         """Yield the tokens, keeping track of lines and of the directives that end with their line."""
-        in_asm = pinned = False
+        in_asm = False
         for token in _TOKEN.findall(text):
             if token == "\n":
                 self.line += 1
@@ -52,12 +52,11 @@ class _Parser:
             elif token.startswith(("//", "/*")):
                 self.line += token.count("\n")
                 if token.endswith("inline asm"):
-                    in_asm, pinned = "begin" in token, False
+                    in_asm = "begin" in token
             elif location := re.match(r"\.loc\s+(\d{1,9})\s+(\d{1,9})", token):
-                # The lines of one asm string are numbered onwards from its call; only the first is a real line.
-                if not pinned:
+                # The lines of one asm string are numbered onwards from its call, so they are not real lines.
+                if not in_asm:
                     self.source = (int(location[1]), int(location[2])) if int(location[2]) else None
-                pinned = in_asm
             elif file := re.match(r'\.file\s+(\d{1,9})\s+"(.*?)"', token):
                 self.result.files[int(file[1])] = file[2]
             else:
@@ -215,6 +214,8 @@ class _Parser:
         opcode = self.name()
         if guard is None and self.accept(":"):
             scope.labels[opcode] = len(kernel.instructions)
+            if self.accept(".branchtargets"):
+                scope.tables[opcode] = self.operands(";")
             return
         while self.token.startswith("."):
             opcode += self.advance()

@@ -82,7 +82,7 @@ class Program:
         for each in decoded:
             if each.site in targets:
                 starts[each.site] = self._begin(each.site)
-            if (guard := self._guard(each)) and any(isinstance(step, Gate) for step in each.steps):
+            if (guard := self._guard(each)) and _changes_flow(each.steps):
                 self._branch(each.site + 1, guard[0], not guard[1])  # Threads that skip a wait do not wait.
                 targets.add(each.site + 1)
                 guard = None
@@ -133,7 +133,9 @@ class Program:
         for step in steps:
             if isinstance(step, Gate):
                 self.segments[self._begin(decoder.site)].gate = step
-            elif not isinstance(step, Jump):
+            elif isinstance(step, Jump):
+                self._branch(step.target, step.condition, True)
+            else:
                 self.segments[-1].ops.append(step)
                 self.segments[-1].sites.append(decoder.site)
             self._note(reads, [])
@@ -160,6 +162,11 @@ class Program:
                 needs = segment.needs | after & ~segment.defines
                 changed |= needs != segment.needs
                 segment.needs = needs
+
+
+def _changes_flow(steps: list[Op | Gate | Jump]) -> bool:
+    """Whether an instruction waits or branches, other than by a plain jump, which can carry a guard itself."""
+    return any(isinstance(step, Gate) or (isinstance(step, Jump) and step.condition is not None) for step in steps)
 
 
 def _in_flight_slots(decoded: list[Decoder]) -> set[int]:

@@ -48,6 +48,7 @@ class _Scheduler:
                 del runnable[team]
                 if not team.alive.count and not team.wave.live.any():
                     self.waves.remove(team.wave)
+                    team.wave.dissolve()
                     self.executed += sum(each.executed for each in team.wave.teams)
             elif events:
                 events.pop(pick(len(events)))()

@@ -60,6 +60,7 @@ def run_ptx(
     mapped = [getattr(each, "source", None) for each in args]
     launch.bind(args, [*memory, *(each for each in mapped if isinstance(each, torch.Tensor))])
     executed = scheduler.run(launch)
+    launch.unbind()
     shape = launch.grid, launch.block, launch.cluster
     return LaunchRecord(compiled.kernel.name, *shape, shared_bytes, executed, "".join(launch.output), ptx)
 

@@ -46,6 +46,8 @@ class Scope:
     registers: dict[str, str] = field(default_factory=dict)
     ranges: dict[str, tuple[int, str]] = field(default_factory=dict)
     labels: dict[str, int] = field(default_factory=dict)
+    tables: dict[str, tuple[Operand, ...]] = field(default_factory=dict)
+    """The labels that each jump table lists."""
 
     def register(self, name: str) -> tuple[Scope, str] | None:
         """The scope that declares register `name`, and its type."""

@@ -101,6 +101,10 @@ class HasState:
             self.states[kind] = kind(self)
         return self.states[kind]
 
+    def table(self, kind: type[T]) -> dict[int, T]:
+        """This object's instances of `kind`, by lane or address."""
+        return self.states.setdefault((kind,), {})
+
 
 class Team(HasState):
     """A warpgroup, or all threads of a wave when the kernel has no instruction that needs them apart."""

@@ -92,6 +92,18 @@ def test_collectives(body, expected):
     assert results(body) == [expected(tid) for tid in range(64)]
 
 
+def test_a_jump_table():
+    body = """rem.u32 r1, tid, 3; mov.u32 r0, 0; TABLE: .branchtargets TWO, NONE, ONE; brx.idx r1, TABLE;
+    TWO: add.u32 r0, r0, 1; ONE: add.u32 r0, r0, 1; NONE: shfl.sync.bfly.b32 r0, r0, 0, 31, -1;"""
+    assert results(body) == [(2, 0, 1)[tid % 3] for tid in range(64)]
+
+
+def test_a_narrowing_read_on_one_side_of_a_branch():
+    body = """mov.u32 r0, 7; setp.lt.u32 p0, tid, 9; @p0 bra JOIN; cvt.u32.u8 r0, tid;
+    JOIN: vote.sync.any.pred p1, !p0, -1; cvt.u32.u8 r0, r0;"""
+    assert results(body) == [7] * 9 + list(range(9, 64))
+
+
 REVERSE = """
 mad.lo.u32 r1, rank, 100, tid; mad.lo.u32 r2, tid, 2, smem; st.shared.u16 [r2], r1;
 and.b32 r3, tid, 1; setp.eq.u32 p0, r3, 0; @p0 bra EVEN;

@@ -95,7 +95,7 @@ def test_declarations():
 
 
 def test_all_lines_of_inline_assembly_belong_to_its_call():
-    text = ".entry k() {\n// begin inline asm\n.loc 1 7 0\na;\n.loc 1 8 0\nb;\n// end inline asm\n"
+    text = ".entry k() {\n.loc 1 7 0\n// begin inline asm\na;\n.loc 1 8 0\nb;\n// end inline asm\n"
     text += '.loc 1 9 0\nc; }\n.file 1 "f"'
     module = parse(text)
     assert [each.source for each in module.kernels["k"].instructions] == [(1, 7), (1, 7), (1, 9)]

@@ -17,7 +17,7 @@ from ..syntax import Address, Operand
 from ..tensor_map import Box, Map
 from ..threads import Strand
 from . import access, atomics
-from .transfers import StoreQueues, Values, for_each_thread, in_rank, ranks_of, receive, tile_at
+from .transfers import StoreQueue, Values, for_each_thread, in_rank, ranks_of, receive, store_queues, tile_at
 
 _TILE_ALIGNMENT = 128
 _COMPLETION = ("mbarrier::complete_tx::bytes", "bulk_group")
@@ -126,7 +126,7 @@ def _tensor_store(d: Decoder) -> None:
                 _write_global(region, box.chunks_in(region), combine, rows)
 
         tile = tile_at(origin.team, source.at(values[source.slot]), box.size, _TILE_ALIGNMENT, found.swizzle)
-        origin.team.state(StoreQueues).of(origin).start(origin, tile, write)
+        origin.state(StoreQueue).start(origin, tile, write)
 
     for_each_thread(d, [*boxes.slots, source.slot], issue)
 
@@ -155,7 +155,7 @@ def flat_copy(d: Decoder) -> None:
         if shared and not receivers:
             region, index = _global_chunks(origin, target, values, size)
             write = partial(_write_global, region, index, combine)
-            team.state(StoreQueues).of(origin).start(origin, shared, lambda data: write(data[None]))
+            origin.state(StoreQueue).start(origin, shared, lambda data: write(data[None]))
             return
         assert receivers is not None
         fetch = shared or partial(Region.gather, *_global_chunks(origin, source, values, size), CHUNK, np.uint8)
@@ -184,7 +184,7 @@ def remote_store(d: Decoder) -> None:
 @instruction("cp.async.bulk.commit_group")
 def commit(d: Decoder) -> None:
     def run(s: Strand) -> None:
-        for queue in s.team.state(StoreQueues).among(s.lanes.mask):
+        for queue in store_queues(s):
             queue.committed += 1
 
     d.emit(run)
@@ -195,7 +195,7 @@ def wait(d: Decoder) -> None:
     pending, written = d.literal(d.operands[0]), not d.flag("read")
 
     def run(s: Strand) -> None:
-        for queue in s.team.state(StoreQueues).among(s.lanes.mask):
+        for queue in store_queues(s):
             queue.wait(pending, written)
 
     d.emit(run)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import re
 import struct
 
@@ -9,21 +10,33 @@ import numpy as np
 
 from ..decoder import Decoder, Gate, Jump, apply, elements, instruction
 from ..errors import Fault, Kind, UnsupportedError
-from ..formats import U64
-from ..syntax import Name
+from ..formats import U32, U64
+from ..syntax import Name, Operand
 from ..threads import Strand
 from . import access
 
 _CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d+)?)(hh?|ll?|z)?([diuoxXcpsfFeEgG%])")
 
 
+def _destination(d: Decoder, label: Operand) -> int:
+    if not isinstance(label, Name) or (target := d.instruction.scope.label(label.text)) is None:
+        raise ValueError(label)
+    return target
+
+
 @instruction("bra")
 def branch(d: Decoder) -> None:
     d.ignore("uni")
-    (label,) = d.operands
-    if not isinstance(label, Name) or (target := d.instruction.scope.label(label.text)) is None:
-        raise ValueError(label)
-    d.emit(Jump(target))
+    d.emit(Jump(_destination(d, d.operands[0])))
+
+
+@instruction("brx.idx")
+def branch_by_table(d: Decoder) -> None:
+    d.ignore("uni")
+    index, table, chosen = d.source(d.operands[0], U32), d.operands[1], d.file.slot("chosen", np.False_)
+    for number, label in enumerate(d.instruction.scope.tables[table.text if isinstance(table, Name) else ""]):
+        d.emit(apply(operator.eq, chosen, [index, d.file.constant(number, U32)]))
+        d.emit(Jump(_destination(d, label), chosen))
 
 
 @instruction("ret", "exit")

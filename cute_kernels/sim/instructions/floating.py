@@ -9,7 +9,7 @@ import numpy as np
 
 from ..decoder import Decoder, instruction
 from ..errors import UnsupportedError
-from ..formats import F32, PRED, Float, Function, Pair, Type, Value, flush_subnormals, select, sum_to_odd
+from ..formats import F32, FLOATS, PRED, Float, Function, Pair, Type, Value, flush_subnormals, select, sum_to_odd
 
 
 def _wide(a: Value) -> Value:
@@ -100,9 +100,23 @@ def on_halves(function: Function, of: Pair) -> Function:
     return lambda *bits: of.join(*map(function, *[of.split(each) for each in bits]))
 
 
+def _mixed_precision(d: Decoder, narrow: Float) -> None:
+    """All operands but the last are 16 bits wide."""
+    function = _on_bits(d, F32)
+    d.compute(
+        lambda *bits: function(*[F32.encode(narrow.decode(each)) for each in bits[:-1]], bits[-1]),
+        F32,
+        *[narrow] * (len(d.operands) - 2),
+        F32,
+    )
+
+
 @instruction("fma", "copysign", "rcp", "sqrt", "rsqrt", "ex2", "lg2", "sin", "cos", "tanh")
 def arithmetic(d: Decoder, of: Type | None = None) -> None:
     of = of or d.type()
+    if of is F32 and (narrow := FLOATS.get(d.option("f16", "bf16"))):
+        _mixed_precision(d, narrow)
+        return
     if isinstance(of, Pair):
         function = on_halves(_on_bits(d, of.half), of)
     elif isinstance(of, Float):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..decoder import Decoder, instruction
-from ..formats import PRED, SIGNED, TYPES, U32, Float, Function, Pair, Type, Value, select
+from ..formats import PRED, SIGNED, TYPES, U16, U32, Float, Function, Pair, Type, Value, select
 from ..syntax import Name
 from ..threads import Strand
 from . import floating
@@ -37,15 +37,20 @@ _SIGNLESS: dict[str, Function] = {"add": operator.add, "sub": operator.sub, "neg
 _SIGNED: dict[str, Function] = {"div": _quotient, "rem": _remainder, "min": np.minimum, "max": np.maximum, "abs": abs}
 
 
-@instruction(*_SIGNLESS, *_SIGNED)
+@instruction(*_SIGNLESS, *_SIGNED, "mul", "mad")
 def arithmetic(d: Decoder) -> None:
     of = d.type()
     if isinstance(of, Float | Pair):
         floating.arithmetic(d, of)
-        return
-    if "cc" in d.modifiers:
+    elif "cc" in d.modifiers:
         with_carry(d, of)
-        return
+    elif d.name in ("mul", "mad"):
+        _multiply(d, of)
+    else:
+        _elementary(d, of)
+
+
+def _elementary(d: Decoder, of: Type) -> None:
     function = _SIGNLESS.get(d.name) or _as_numbers(_SIGNED[d.name], of)
     if d.name in ("add", "sub") and d.flag("sat"):
         wide = function
@@ -81,15 +86,7 @@ def _product(of: Type, part: str) -> Function:
     return whole if part == "wide" else lambda a, b: (whole(a, b) >> of.width).astype(of.bits)
 
 
-@instruction("mul", "mad")
-def multiply(d: Decoder) -> None:
-    of = d.type()
-    if isinstance(of, Float | Pair):
-        floating.arithmetic(d, of)
-        return
-    if "cc" in d.modifiers:
-        with_carry(d, of)
-        return
+def _multiply(d: Decoder, of: Type) -> None:
     part = d.require("lo", "hi", "wide")
     product, result = _product(of, part), TYPES[f"{of.name[0]}{2 * of.width}"] if part == "wide" else of
     if d.name == "mul":
@@ -272,6 +269,32 @@ def set_predicate(d: Decoder) -> None:
         r[first], r[second] = merge(p, r[c]), merge(q, r[c])
 
     d.emit(run)
+
+
+@instruction("set")
+def set_value(d: Decoder) -> None:
+    result, of = d.type(), d.type()
+    compare = _comparison(d, of.half if isinstance(of, Pair) else of)
+    one = result.half if isinstance(result, Pair) else U16 if isinstance(of, Pair) else result
+    true = one.encode(np.float32(1)) if isinstance(one, Float) else ~one.bits(0)
+
+    def function(a: Value, b: Value) -> Value:
+        return select(compare(a, b), true, one.bits(0))
+
+    d.compute(floating.on_halves(function, of) if isinstance(of, Pair) else function, result, of, of)
+
+
+@instruction("dp4a")
+def dot_product(d: Decoder) -> None:
+    left, right = (TYPES[d.type().name[0] + "8"] for _ in range(2))
+
+    def function(a: Value, b: Value, total: Value) -> Value:
+        for shift in range(0, 32, 8):
+            x, y = (of.decode((v >> shift).astype(np.uint8)).astype(np.uint32) for of, v in ((left, a), (right, b)))
+            total = total + x * y
+        return total
+
+    d.compute(function, U32, U32, U32, U32)
 
 
 @instruction("selp")

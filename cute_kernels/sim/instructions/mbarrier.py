@@ -11,14 +11,14 @@ import numpy as np
 from ..decoder import Decoder, Gate, Pointer, instruction
 from ..errors import Fault, Kind
 from ..formats import PRED, U32, U64
-from ..machine import Block, Wave
+from ..machine import Block
 from ..ordering import Access, join
 from ..syntax import Name
 from ..threads import Lanes, Strand, Team, lanes_of
 from . import access
 
 _LIMIT = 2**20 - 1
-_MARK = np.frombuffer(b"mbarrier", np.uint8)
+_MARK = b"mbarrier"
 """What an initialised barrier's bytes hold, so that a stray store to them is noticed."""
 
 
@@ -28,7 +28,7 @@ class Barrier:
         self.ordering = block.wave.ordering
         self.name = f"the mbarrier at {block.wave.locate(position)}"
         self.bytes = block.wave.shared.data[position : position + 8]
-        self.bytes[:] = _MARK
+        self.bytes[:] = np.frombuffer(_MARK, np.uint8)
         self.created = creator, int(self.ordering.now(creator))
         self.initiates: set[int] = {creator}
         """The warps that are known to be ordered after its initialisation."""
@@ -99,17 +99,10 @@ class Barrier:
             raise Fault(Kind.BYTE_COUNT, f"the block exits with {self.describe()}. Expect every byte that is copied.")
 
 
-class _Table(dict[int, Barrier]):
-    """A wave's barriers by shared address."""
-
-    def __init__(self, wave: Wave) -> None:
-        super().__init__()
-
-
 def find(team: Team, address: int, warps: list[int]) -> Barrier:
     """The barrier at a shared address, which `warps` are about to use."""
-    barrier = team.wave.state(_Table).get(address)
-    if barrier is None or barrier.bytes.tobytes() != b"mbarrier":
+    barrier = team.wave.table(Barrier).get(address)
+    if barrier is None or barrier.bytes.tobytes() != _MARK:
         _, position = team.wave.resolve(address, 8, 8, "the mbarrier")
         cause = "has been overwritten" if barrier else "is not initialised; put a barrier after mbarrier.init"
         raise Fault(Kind.BARRIER, f"the mbarrier at {team.wave.locate(position)} {cause}")
@@ -159,7 +152,7 @@ def initialise(d: Decoder) -> None:
             if not 1 <= expected <= _LIMIT:
                 raise Fault(Kind.BARRIER, f"the arrival count is {expected}; use 1 to {_LIMIT}")
             creator = s.team.first_warp + int(lanes.warps[0])
-            wave.state(_Table)[pointer.at(base)] = Barrier(block, position, expected, creator)
+            wave.table(Barrier)[pointer.at(base)] = Barrier(block, position, expected, creator)
 
     d.emit(run)
 
@@ -170,7 +163,7 @@ def invalidate(d: Decoder) -> None:
 
     def run(s: Strand) -> None:
         for _, (base,) in s.groups([pointer.slot]):
-            s.team.wave.state(_Table).pop(pointer.at(base), None)
+            s.team.wave.table(Barrier).pop(pointer.at(base), None)
 
     d.emit(run)
 

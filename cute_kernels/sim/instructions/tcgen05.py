@@ -17,7 +17,7 @@ from ..memory import CHUNK
 from ..ordering import Access, join
 from ..origin import Origin
 from ..syntax import Address
-from ..threads import WARP, Team
+from ..threads import WARP
 from . import access, mbarrier
 from .operands import K_BYTES, WIDE_ATOMS, SharedMatrix, accumulate, numbers, shared_matrix
 from .tmem import LANES, TensorMemory
@@ -54,18 +54,6 @@ class _Queue:
         while self.done < count:
             self.done += 1
             self.work.popleft()()
-
-
-class _Queues(dict[int, _Queue]):
-    def __init__(self, team: Team) -> None:
-        super().__init__()
-
-
-def _queue(origin: Origin) -> _Queue:
-    queues = origin.team.state(_Queues)
-    if origin.lane not in queues:
-        queues[origin.lane] = _Queue(origin)
-    return queues[origin.lane]
 
 
 def _blocks(origin: Origin, paired: bool) -> list[Block]:
@@ -192,7 +180,7 @@ def multiply(d: Decoder) -> None:
     def issue(origin: Origin, values: Values) -> None:
         if stationary and values[extra]:
             raise UnsupportedError("masks of zero columns are not modelled")
-        blocks, queue = _blocks(origin, paired), _queue(origin)
+        blocks, queue = _blocks(origin, paired), origin.state(_Queue)
         form, by = _form(values[word], kind, len(blocks), stationary), queue.next_access(origin.site)
         if a and form.a_mn_major:
             raise Fault(Kind.ILLEGAL_OPERAND, "A is in tensor memory and marked as transposed; it must be K-major")
@@ -234,7 +222,7 @@ def copy(d: Decoder) -> None:
             matrix.block.state(TensorMemory).words[area] = matrix.bits()[rows]
 
     def issue(origin: Origin, values: Values) -> None:
-        queue, moves = _queue(origin), []
+        queue, moves = origin.state(_Queue), []
         by = queue.next_access(origin.site)
         for block in _blocks(origin, paired):
             matrix = _matrix(block, values[source], int(rows[-1]) + 1, U32, False, by, parts)
@@ -251,7 +239,7 @@ def commit(d: Decoder) -> None:
     pointer, mask = d.pointer(d.operands[0]), d.sources(d.operands[1:], U16) if d.flag("multicast::cluster") else []
 
     def issue(origin: Origin, values: Values) -> None:
-        queue, address = _queue(origin), pointer.at(values[pointer.slot])
+        queue, address = origin.state(_Queue), pointer.at(values[pointer.slot])
         addresses = [in_rank(address, rank) for rank in ranks_of(values[mask[0]])] if mask else [address]
         barriers = [mbarrier.find(origin.team, each, [origin.warp]) for each in addresses]
         clock = join(queue.ordering.release(origin.warp), queue.ordering.clock_of(queue.agent, queue.issued))

@@ -14,7 +14,7 @@ from ..formats import U32
 from ..machine import Block
 from ..ordering import Access, Cells
 from ..origin import Origin
-from ..threads import WARP, Strand, Team, lanes_of
+from ..threads import WARP, Strand, lanes_of
 from . import access
 from .warp import converge, require_whole_warps
 
@@ -149,7 +149,10 @@ def _fragment(shape: str, registers: int, packed: bool, split: int) -> _Fragment
 class _Transfers:
     """One warp's loads, or its stores, which are complete only after the matching wait."""
 
-    def __init__(self, origin: Origin, verb: str) -> None:
+    verb: str
+
+    def __init__(self, origin: Origin) -> None:
+        verb = self.verb
         self.ordering, self.warp = origin.team.wave.ordering, origin.warp
         self.memory = origin.team.block.state(TensorMemory)
         name = f"a tcgen05.{verb} of {self.ordering.agents[origin.warp].name}"
@@ -177,21 +180,23 @@ class _Transfers:
         self.ordering.learn(self.warp, self.agent, self.issued)
 
 
-class _Queues(dict[tuple[int, str], _Transfers]):
-    def __init__(self, team: Team) -> None:
-        super().__init__()
+class _Loads(_Transfers):
+    verb = "ld"
 
-    def of(self, origin: Origin, verb: str) -> _Transfers:
-        if (origin.warp, verb) not in self:
-            self[origin.warp, verb] = _Transfers(origin, verb)
-        return self[origin.warp, verb]
+
+class _Stores(_Transfers):
+    verb = "st"
+
+
+def _direction(d: Decoder) -> type[_Transfers]:
+    return _Loads if d.name.endswith("ld") else _Stores
 
 
 def _started(
-    s: Strand, pointer: Pointer, fragment: _Fragment, verb: str, site: int
+    s: Strand, pointer: Pointer, fragment: _Fragment, kind: type[_Transfers], site: int
 ) -> Iterator[tuple[_Transfers, np.ndarray]]:
     for number, (origin, warp) in enumerate(_warps(s, site)):
-        queue = s.team.state(_Queues).of(origin, verb)
+        queue = origin.state(kind)
         try:
             yield queue, queue.start(pointer.at(warp.uniform(pointer.slot, "the address")), fragment, site)
         except Fault as fault:
@@ -205,19 +210,19 @@ def transfer(d: Decoder) -> None:
     _warp_wide(d)
     shape = d.require("32x32b", "16x32bx2", "16x64b", "16x128b", "16x256b")
     d.require(*(f"x{1 << power}" for power in range(8)))
-    verb, packed, site = d.name[-2:], bool(d.option("pack::16b", "unpack::16b")), d.site
-    loading = verb == "ld"
+    kind, packed, site = _direction(d), bool(d.option("pack::16b", "unpack::16b")), d.site
+    loading = kind is _Loads
     pointer, split = d.pointer(d.operands[loading]), d.literal(d.operands[1 + loading]) if shape == "16x32bx2" else 0
     slots = d.targets(d.operands[0], U32) if loading else d.sources(d.operands[-1], U32)
     fragment = _fragment(shape, len(slots), packed, split)
 
     def load(s: Strand) -> None:
-        words = np.concatenate([q.memory.words.take(index) for q, index in _started(s, pointer, fragment, verb, site)])
+        words = np.concatenate([q.memory.words.take(index) for q, index in _started(s, pointer, fragment, kind, site)])
         s.write_all(slots, words.astype(np.uint16).view(np.uint32) if packed else words)
 
     def store(s: Strand) -> None:
         words = s.read_all(slots).reshape(-1, WARP, len(slots))
-        for part, (queue, index) in zip(words, _started(s, pointer, fragment, verb, site), strict=True):
+        for part, (queue, index) in zip(words, _started(s, pointer, fragment, kind, site), strict=True):
             queue.pending.append((index, part.view(np.uint16) if packed else part))
 
     d.emit(load if loading else store)
@@ -226,11 +231,11 @@ def transfer(d: Decoder) -> None:
 @instruction("tcgen05.wait::ld", "tcgen05.wait::st")
 def wait(d: Decoder) -> None:
     _warp_wide(d)
-    verb = d.name[-2:]
+    kind = _direction(d)
 
     def run(s: Strand) -> None:
-        for warp in s.warps.tolist():
-            if queue := s.team.state(_Queues).get((warp, verb)):
+        for lane in s.lanes.leaders.tolist():
+            if queue := s.team.table(kind).get(lane):
                 queue.wait()
 
     d.emit(run)

@@ -184,16 +184,6 @@ class StoreQueue:
             raise store.origin.locate(fault)
 
 
-class StoreQueues(dict[int, StoreQueue]):
-    """A team's queues by lane."""
-
-    def __init__(self, team: Team) -> None:
-        super().__init__()
-
-    def of(self, origin: Origin) -> StoreQueue:
-        if origin.lane not in self:
-            self[origin.lane] = StoreQueue(origin)
-        return self[origin.lane]
-
-    def among(self, mask: np.ndarray) -> list[StoreQueue]:
-        return [queue for lane, queue in self.items() if mask[lane]]
+def store_queues(s: Strand) -> list[StoreQueue]:
+    """The queues of those of the strand's threads that have one."""
+    return [queue for lane, queue in s.team.table(StoreQueue).items() if s.lanes.mask[lane]]
