@@ -10,7 +10,7 @@ import numpy as np
 from cute_kernels.gemm import hopper
 from cute_kernels.gemm.config import MAX_CLUSTER, GemmConfig, Tiling
 from cute_kernels.gemm.problem import Problem, is_row_major, memory_order, tma_can_store
-from cute_kernels.gemm.timing_model import Array, Configs, Constants, Shape, microseconds
+from cute_kernels.gemm.timing_model import BAND_ROWS, Array, Configs, Constants, Shape, microseconds
 from cute_kernels.indexing import ceil_div
 from cute_kernels.runtime.device import Device
 from primitives import View
@@ -18,7 +18,6 @@ from primitives import View
 TILINGS = (Tiling(128, 128),)
 _MULTICASTS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
 _CLUSTER_SPLITS = (1, 2, 3, 4, 6, 8)
-_BAND_ROWS = 2048
 _PREFETCH_BYTES = 48 * 1024
 _L2_BYTES = 32 << 20
 
@@ -61,7 +60,7 @@ class Menu:
             entry,
             global_split=global_split,
             stages=max(2, steps * waves),
-            band=max(1, _BAND_ROWS // (tiling.rows * entry.multicast[0])),
+            band=max(1, BAND_ROWS // (tiling.rows * entry.multicast[0])),
             prefetch=_PREFETCH_BYTES,
             evict_output=global_split == 1 and out_bytes > _L2_BYTES and shape.k < 512,
         )
@@ -74,16 +73,16 @@ def shape_of(problem: Problem) -> Shape:
         math.prod(problem.batch),
         is_row_major(a),
         is_row_major(b),
-        _straddles(a),
-        _straddles(b),
+        _alignment(a),
+        _alignment(b),
         out.itemsize,
         is_row_major(out),
         not tma_can_store(out),
     )
 
 
-def _straddles(view: View) -> bool:
-    return memory_order(view).strides[-2] * view.itemsize % 128 != 0
+def _alignment(view: View) -> int:
+    return math.gcd(memory_order(view).strides[-2] * view.itemsize, 128)
 
 
 @functools.cache

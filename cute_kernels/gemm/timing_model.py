@@ -13,35 +13,46 @@ from cute_kernels.gemm.scheduler import resident_clusters
 
 Array = NDArray[np.float64]
 
+BAND_ROWS = 2048
+"""The height of a band of tiles, which makes a wave of the largest tiles about square."""
+
 
 @dataclass(frozen=True)
 class Constants:
     """Times are in microseconds. tools/fit_gemm_model.py fits the values to measurements."""
 
-    launch: float = 1.4
-    cluster_launch: float = 0.1
-    crowded_launch: float = 0.2
-    mma_cycle: float = 1 / 1750
+    launch: float = 1.5
+    cluster_launch: float = 0.03
+    crowded_launch: float = 0.3
+    mma_cycle: float = 0.00055
     mma_slowdown: float = 0.1
-    shared_read_cycle: float = 1 / 1750
-    step_overhead: float = 0.03
-    load_row: float = 2 / 1750
-    empty_row: float = 1 / 1750
-    straddle: float = 0.3
-    l2_megabyte: float = 0.11
-    l2_straddle: float = 0.3
+    shared_read_cycle: float = 0.00055
+    step_overhead: float = 0.02
+    load_row: float = 0.001
+    empty_row: float = 0.001
+    straddle: float = 0.1
+    split_sector: float = 0.1
+    l2_megabyte: float = 0.18
+    l2_straddle: float = 0.1
+    l2_split_sector: float = 0.25
+    l2_miss_megabyte: float = 0.03
+    l2_merging: float = 0.2
+    l2_crowding: float = 0.05
     latency: float = 0.8
-    multicast_latency: float = 0.2
+    multicast_latency: float = 0.1
     step_sharpness: float = 6.0
     dram_megabyte: float = 0.33
     dram_short_rows: float = 0.02
+    dram_straddle: float = 0.03
     dram_reread: float = 0.5
     dram_write_megabyte: float = 0.3
-    total_sharpness: float = 6.0
-    hidden_by_prefetch: float = 0.3
+    dram_partial_megabyte: float = 0.1
+    dram_sharpness: float = 6.0
+    first_touch: float = 0.1
     tile_overhead: float = 0.2
-    store_subtile: float = 0.15
+    store_subtile: float = 0.1
     store_kilobyte: float = 0.01
+    store_megabyte: float = 0.1
     transposed_store: float = 0.3
     strided_store: float = 0.3
     overlapped_exposure: float = 0.3
@@ -50,7 +61,7 @@ class Constants:
     exchange_kilobyte: float = 0.03
     exchange_sender: float = 0.02
     reduce: float = 1.5
-    reduce_megabyte: float = 0.4
+    reduce_megabyte: float = 0.3
     reduce_part: float = 0.03
 
 
@@ -58,7 +69,7 @@ class Constants:
 class Shape:
     """What the time depends on. Each field is a number, or an array with one for each configuration.
 
-    `*_k_major` and `*_straddles` (rows that do not start on 128-byte lines) describe the operands.
+    An operand's `alignment` is that of its rows in bytes, up to the 128 of a cache line.
     """
 
     m: float
@@ -67,8 +78,8 @@ class Shape:
     batch: float
     a_k_major: bool
     b_k_major: bool
-    a_straddles: bool
-    b_straddles: bool
+    a_alignment: float
+    b_alignment: float
     out_itemsize: float
     out_row_major: bool
     out_strided: bool
@@ -98,45 +109,61 @@ class Configs:
         capacity = [0] + [size * resident_clusters(sm_count, size) for size in range(1, MAX_CLUSTER + 1)]
         self.capacity, self.sm_count = column(capacity)[self.cluster.astype(int)], sm_count
 
+    def oriented(self, of_a: float, of_b: float) -> tuple[Array, Array]:
+        """A property of the two operands, for the one along the tiles' rows and the one along their columns."""
+        return np.where(self.swap, of_b, of_a), np.where(self.swap, of_a, of_b)
+
     def sides(self, shape: Shape) -> tuple[Array, Array]:
-        """The extent of the output along the tiles' rows and columns."""
-        return np.where(self.swap, shape.n, shape.m), np.where(self.swap, shape.m, shape.n)
+        return self.oriented(shape.m, shape.n)
+
+    def tiles(self, shape: Shape) -> tuple[Array, Array]:
+        """The tiles down and across one matrix, idle ones at the edge of a cluster included."""
+        height, width = self.sides(shape)
+        down, across = np.ceil(height / (self.rows * self.down)), np.ceil(width / (self.cols * self.across))
+        return down * self.down, across * self.across
 
     def blocks(self, shape: Shape) -> Array:
-        """The blocks' worth of work before any global split, idle blocks at the edge of a cluster included."""
-        height, width = self.sides(shape)
-        clusters = np.ceil(height / (self.rows * self.down)) * np.ceil(width / (self.cols * self.across))
-        return clusters * self.cluster * shape.batch
+        """The blocks' worth of work before any global split."""
+        down, across = self.tiles(shape)
+        return down * across * self.cluster_split * shape.batch
 
 
 def microseconds(shape: Shape, configs: Configs, global_split: Array, c: Constants) -> Array:
     """The estimated time of each configuration with its `global_split`."""
     blocks = configs.blocks(shape) * global_split
-    waves, active = np.ceil(blocks / configs.capacity), np.minimum(blocks, configs.capacity)
+    full_waves = np.ceil(blocks / configs.capacity) - 1
     steps = np.ceil(shape.k / (configs.depth * configs.cluster_split * global_split))
     split = global_split > 1
     itemsize = np.where(split, 4, shape.out_itemsize)
+    out_megabytes = shape.batch * shape.m * shape.n * 1e-6 * itemsize * global_split
+    reads = _dram_megabytes(shape, configs, global_split, c)
+    rate = c.dram_megabyte * (1 + SPAN / configs.depth * c.dram_short_rows)
+    rate = rate * (1 + c.dram_straddle * (np.where(shape.m > shape.n, shape.a_alignment, shape.b_alignment) < 128))
 
-    multiply = steps * _step(shape, configs, active, c)
+    # Row 0 is a full wave and row 1 the last one.
+    active = np.stack([configs.capacity, blocks - full_waves * configs.capacity])
+    share = active / blocks
+    multiply = steps * _step(shape, configs, active, share * reads / steps, c)
     store = _store(shape, configs, itemsize, split, c)
     exposure = np.where(configs.overlapped & (itemsize == 2), c.overlapped_exposure, 1)
     between = np.where(
         configs.pingpong,
-        c.pingpong_exposure * store + np.maximum(0, store - multiply),
+        c.pingpong_exposure * store + np.maximum(0, store - multiply[0]),
         c.tile_overhead + exposure * store + (configs.cluster_split > 1) * c.latency,
     )
-    busy = waves * multiply + (waves - 1) * between
-    out_megabytes = shape.batch * shape.m * shape.n * 1e-6 * itemsize * global_split
-    memory = _dram_reads(shape, configs, active, c) + c.dram_write_megabyte * out_megabytes * (1 - 1 / waves)
+    writes = out_megabytes * np.where(split, c.dram_partial_megabyte, c.dram_write_megabyte)
+    waves = full_waves * _smooth_max(c.dram_sharpness, multiply[0] + between, share[0] * (rate * reads + writes))
+    waves = waves + _smooth_max(c.dram_sharpness, multiply[1], share[1] * rate * reads)
 
     # A block that leaves room on its SM lets the next kernel set up beside it.
-    roomy = (configs.two_fit & (steps * waves <= configs.paired_stages)) | (2 * blocks <= configs.sm_count)
+    roomy = (configs.two_fit & (steps * (full_waves + 1) <= configs.paired_stages)) | (2 * blocks <= configs.sm_count)
     start = c.launch + c.cluster_launch * np.log2(configs.cluster) + c.crowded_launch * ~roomy
-    reduce = split * (c.reduce + c.reduce_megabyte * out_megabytes + c.reduce_part * global_split)
-    return start + _smooth_max(c.total_sharpness, busy, memory) + store + reduce
+    start = start + c.first_touch * np.minimum(share[0] * reads, 4)
+    end = store + c.store_megabyte * share[1] * out_megabytes
+    return start + waves + end + split * (c.reduce + c.reduce_megabyte * out_megabytes + c.reduce_part * global_split)
 
 
-def _step(shape: Shape, configs: Configs, active: Array, c: Constants) -> Array:
+def _step(shape: Shape, configs: Configs, active: Array, missed_megabytes: Array, c: Constants) -> Array:
     """One stage: the slowest of the tensor cores, shared memory, TMA, L2, and the latency that the stages hide."""
     rows, cols, depth = configs.rows, configs.cols, configs.depth
     instructions = rows / 64 * depth / 16
@@ -144,17 +171,26 @@ def _step(shape: Shape, configs: Configs, active: Array, c: Constants) -> Array:
     shared = instructions * (16 + cols / 4) * c.shared_read_cycle + c.step_overhead
 
     height, width = configs.sides(shape)
-    filled = np.minimum(1, shape.k / depth) * depth / SPAN
-    real_rows, real_cols = height / np.ceil(height / rows) * filled, width / np.ceil(width / cols) * filled
-    straddling = np.where(configs.swap, shape.b_straddles, shape.a_straddles) * real_rows
-    straddling_cols = np.where(configs.swap, shape.a_straddles, shape.b_straddles) * real_cols
+    tiles_down, tiles_across = configs.tiles(shape)
+    wave_down = np.minimum(tiles_down, np.maximum(BAND_ROWS / rows, active / configs.cluster_split / tiles_across))
+    wave_across = np.clip(active / configs.cluster_split / wave_down, configs.across, tiles_across)
     narrow = np.where(np.where(configs.swap, shape.a_k_major, shape.b_k_major), 1, SPAN / configs.col_width)
-    real = real_rows + real_cols * narrow
-    empty = (rows + cols * narrow) * depth / SPAN - real
-    tma = c.load_row * (real + c.straddle * (straddling + straddling_cols)) + c.empty_row * empty + c.step_overhead
-    lines = (real_rows + c.l2_straddle * straddling) / configs.across
-    lines = lines + (real_cols + c.l2_straddle * straddling_cols) / configs.down
-    l2 = c.l2_megabyte * 128e-6 * lines * active
+    alignments = configs.oriented(shape.a_alignment, shape.b_alignment)
+    filled = np.minimum(shape.k, depth) / SPAN
+    tma, l2 = c.step_overhead + 0 * mma, c.l2_miss_megabyte * missed_megabytes
+    for side, extent, tiles, pieces, alignment, multicast, readers in (
+        (rows, height, tiles_down, 1, alignments[0], configs.across, wave_across),
+        (cols, width, tiles_across, narrow, alignments[1], configs.down, wave_down),
+    ):
+        real = np.minimum(side, extent) * filled
+        straddles, splits = alignment < 128, alignment < 32
+        tma += pieces * c.load_row * real * (1 + c.straddle * straddles + c.split_sector * splits)
+        tma += pieces * c.empty_row * (side * depth / SPAN - real)
+        # Requests for one line that arrive together are merged on the way to L2, until they crowd its one slice.
+        repeats = np.log2(np.maximum(readers / multicast, 1))
+        merged = 1 / (1 + c.l2_merging * repeats) + c.l2_crowding * np.maximum(repeats - 4, 0)
+        megabytes = 128e-6 * extent / tiles * filled * active / multicast * merged
+        l2 = l2 + c.l2_megabyte * megabytes * (1 + c.l2_straddle * straddles + c.l2_split_sector * splits)
     latency = (c.latency + c.multicast_latency * np.log2(configs.down * configs.across)) / (configs.stages - 1)
     return _smooth_max(c.step_sharpness, np.maximum(mma, shared), tma, l2, latency)
 
@@ -172,15 +208,13 @@ def _store(shape: Shape, configs: Configs, itemsize: Array, split: NDArray[np.bo
     return c.store_subtile * subtiles + write + strided + exchange
 
 
-def _dram_reads(shape: Shape, configs: Configs, active: Array, c: Constants) -> Array:
-    """Each operand once, and again in every wave if the two do not stay in L2."""
+def _dram_megabytes(shape: Shape, configs: Configs, global_split: Array, c: Constants) -> Array:
+    """Each operand once, and again in later waves to the extent that the smaller one does not stay in L2."""
     once = shape.batch * (shape.m + shape.n) * shape.k * 2e-6
-    tiles_per_wave = active / configs.cluster_split
-    per_wave = 2 * np.sqrt(tiles_per_wave * configs.rows * configs.cols)
-    every_wave = per_wave * shape.batch * shape.m * shape.n / (tiles_per_wave * configs.rows * configs.cols)
-    again = np.maximum(0, every_wave * shape.k * 2e-6 - once) * np.minimum(1, np.minimum(shape.m, shape.n) * shape.k / 2e7)
-    rate = c.dram_megabyte * (1 + c.dram_short_rows * SPAN / configs.depth)
-    return np.maximum(0, rate * (once + c.dram_reread * again) - c.hidden_by_prefetch)
+    wave_side = np.sqrt(configs.capacity / configs.cluster_split * configs.rows * configs.cols)
+    in_every_wave = 2 * shape.batch * shape.m * shape.n / wave_side * shape.k * 2e-6
+    evicted = np.minimum(1, np.minimum(shape.m, shape.n) * shape.k / global_split / 2e7)
+    return once + c.dram_reread * evicted * np.maximum(0, in_every_wave - once)
 
 
 def _smooth_max(sharpness: float, *times: Array) -> Array:
