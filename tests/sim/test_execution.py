@@ -171,6 +171,35 @@ def test_a_flag_in_shared_memory_orders_the_data_behind_it():
     assert results(body, shared=8) == [7] * 64
 
 
+def test_registers_can_only_grow_by_what_others_give_up():
+    body = """setp.lt.u32 p0, tid, 128; @p0 setmaxnreg.dec.sync.aligned.u32 {};
+    @!p0 setmaxnreg.inc.sync.aligned.u32 232; bar.sync 0; mov.u32 r0, 1;"""
+    assert results(body.format(40), 384) == [1] * 384
+    with pytest.raises(Finding, match="wants 232 registers a thread, but the others leave it 224"):
+        results(body.format(48), 384)
+
+
+def test_the_halves_of_a_warp_meet_at_different_warp_barriers():
+    body = """setp.ge.u32 p0, tid, 16; @p0 bra WRITE; bar.warp.sync -1; ld.shared.u32 r0, [smem]; bra DONE;
+    WRITE: mov.u32 r0, 4; st.shared.u32 [smem], r0; bar.warp.sync -1; DONE:"""
+    assert results(body, 32, shared=4) == [4] * 32
+
+
+def test_bytes_counted_by_hand_hold_a_phase_open():
+    body = """mbarrier.init.shared.b64 [smem], 1; mbarrier.expect_tx.relaxed.cta.shared.b64 [smem], 48;
+    mbarrier.arrive.shared.b64 x0, [smem]; mbarrier.test_wait.shared.b64 p0, [smem], x0;
+    mbarrier.complete_tx.relaxed.cta.shared.b64 [smem], 48; mbarrier.test_wait.shared.b64 p1, [smem], x0;
+    selp.b32 r0, 10, 0, p0; @p1 add.u32 r0, r0, 1;"""
+    assert results(body, 1, shared=8) == [1]
+
+
+def test_one_load_can_reach_several_tensors():
+    first, second, out = torch.tensor([1.0]), torch.tensor([2.0]), torch.zeros(4)
+    body = "setp.lt.u32 p0, tid, 3; selp.b64 x0, arg1, arg2, p0; ld.global.b32 r0, [x0];" + save("r0")
+    run(body, out, first, second, block=4)
+    assert out.tolist() == [1, 1, 1, 2]
+
+
 def test_mbarrier_tests_and_tokens():
     body = """mbarrier.init.shared.b64 [smem], 2; mbarrier.arrive.shared.b64 x0, [smem];
     mbarrier.test_wait.shared.b64 p0, [smem], x0; mbarrier.arrive_drop.shared.b64 _, [smem];

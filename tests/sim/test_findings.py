@@ -11,6 +11,7 @@ from tests.sim.ptx import run, save, wait
 
 CLUSTER_SYNC = "barrier.cluster.arrive; barrier.cluster.wait;"
 DESCRIBE = "cvt.u64.u32 x0, smem; bfe.u64 x0, x0, 4, 14; or.b64 x0, x0, {:#x};"
+ALLOCATE = "@p0 tcgen05.alloc.cta_group::2.sync.aligned.shared::cta.b32 [smem+4104], 32;"
 LOAD = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
 
 
@@ -151,6 +152,7 @@ BROKEN = [
     (blackwell, {"lane": "mov.b32 r1, 0;"}, Kind.TENSOR_MEMORY, "warp 1.*reaches lanes 32 to 63"),
     (blackwell, {"columns": "48"}, Kind.TENSOR_MEMORY, "power of two"),
     (blackwell, {"early": "tcgen05.relinquish_alloc_permit.cta_group::2.sync.aligned;"}, Kind.TENSOR_MEMORY, "permit"),
+    (blackwell, {"columns": "512", "early": ALLOCATE}, Kind.TENSOR_MEMORY, "already holds 32 of 512"),
     (blackwell, {"leader": "1"}, Kind.ILLEGAL_OPERAND, "odd block"),
     (blackwell, {"version": ""}, Kind.ILLEGAL_OPERAND, "bits 46 to 48"),
     (blackwell, {"shape": str(16 << 24 | 1 << 17 | 1 << 4)}, Kind.ILLEGAL_OPERAND, "N = 8"),
@@ -158,6 +160,12 @@ BROKEN = [
     (ampere, {"commit": ""}, Kind.EARLY_READ, "cp.async.wait_group"),
     (ampere, {"sync": ""}, Kind.EARLY_READ, "warp 0.*the write by warp 1"),
     (ampere, {"again": ""}, Kind.OVERWRITE, "the read by warp"),
+    (
+        ampere,
+        {"sync": "setp.lt.u32 p0, tid, 32; selp.b32 r3, 64, 96, p0; bar.sync 1, r3;"},
+        Kind.BARRIER,
+        "count of 96",
+    ),
     (ampere, {"source": "+4"}, Kind.OUT_OF_BOUNDS, r"thread 63.*4 bytes past the float32 tensor of shape \(64,\)"),
     (ampere, {"source": "+-4"}, Kind.OUT_OF_BOUNDS, "thread 0.*4 bytes before"),
     (ampere, {"source": "+2"}, Kind.MISALIGNED, "multiple of 4"),
@@ -174,6 +182,7 @@ BROKEN = [
     (exchange, {"stay": ""}, Kind.EXITED_BLOCK, "ld.shared::cluster"),
     (exchange, {"middle": "barrier.cluster.wait;"}, Kind.DEADLOCK, "cluster barrier for 2 threads"),
     (exchange, {"middle": "barrier.cluster.arrive; " + CLUSTER_SYNC}, Kind.BARRIER, "twice"),
+    (exchange, {"wait": "ret;"}, Kind.EXITED_BLOCK, "st.async"),
     (exchange, {"other": "2"}, Kind.OUT_OF_BOUNDS, "in a cluster of 2"),
     (exchange, {"barrier": "smem"}, Kind.ILLEGAL_OPERAND, "blocks of ranks"),
     (exchange, {"space": ""}, Kind.OUT_OF_BOUNDS, "use the state space .shared::cluster"),
@@ -189,6 +198,14 @@ def test_a_broken_kernel_is_found_under_every_schedule(kernel, changes, kinds, t
         with pytest.raises(Finding, match=f"(?s)kernel example.*{text}") as caught:
             kernel(changes, seed=seed)
         assert caught.value.kind in (kinds if isinstance(kinds, set) else {kinds})
+
+
+def test_a_visit_that_merely_happens_to_precede_the_exit_is_found():
+    body = f"""{CLUSTER_SYNC} setp.eq.u32 p0, rank, 0; @p0 bra POLL;
+    mapa.shared::cluster.u32 r1, smem, 0; st.shared::cluster.b32 [r1], 1; red.global.add.u32 [arg0], 1; ret;
+    POLL: atom.global.add.u32 r1, [arg0], 0; setp.eq.u32 p0, r1, 0; @p0 bra POLL;"""
+    with pytest.raises(Finding, match=r"block \(0, 0, 0\) can exit before it is reached by warp 0 of block \(1"):
+        run(body, torch.zeros(1, dtype=torch.int32), grid=2, block=1, shared=4, cluster=2)
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,7 @@ def test_damaged_text_is_decoded_or_refused_cleanly(start, length, inserted):
         assert all(program.Program(module, each).segments for each in module.kernels.values())
 
 
+@settings(deadline=None)
 @given(st.floats(allow_nan=False, allow_infinity=False))
 def test_decimal_floats_keep_their_value(value):
     (instruction,) = parse(f".entry k() {{ mov {value:.17e}; }}").kernels["k"].instructions

@@ -133,10 +133,9 @@ def create_policy(d: Decoder) -> None:
     "pmevent",
     "prefetch",
     "prefetchu",
-    "setmaxnreg",
     "tcgen05.fence::after_thread_sync",
     "tcgen05.fence::before_thread_sync",
 )
 def no_effect(d: Decoder) -> None:
-    """There are no caches or register budgets, memory is sequentially consistent, and launches never overlap."""
+    """There are no caches, memory is sequentially consistent, and launches never overlap."""
     d.modifiers.clear()
