@@ -31,8 +31,9 @@ def encode(map: "TensorMap") -> cute.CopyAtom:
         tensor = cute.make_tensor(start, cute.make_layout((shape[1:], shape[0]), stride=(strides[1:], 1)))
         tile = _swizzled(cute.make_layout(map.box[::-1], stride=(map.box[0], 1)), map.swizzle)
         zeros, ones = (0,) * (map.rank - 2), (1,) * (map.rank - 2)
-        # Padding, first tap and dilation only shape the DSL's coordinate tensor, which is not used.
-        geometry = (*map.corners, zeros, zeros, map.steps[1:-1], zeros, ones)
+        # Padding, first tap and dilation only shape the DSL's coordinate tensor. These make it that of a 1×1 filter.
+        lower, upper = map.corners
+        geometry = (lower, upper, tuple(-corner for corner in lower), upper, map.steps[1:-1], zeros, ones)
         load = cpasync.CopyBulkTensorIm2ColG2SOp()
         atom = cpasync.make_im2col_tma_atom(load, tensor, tile, map.box[::-1], *geometry).atom
     if box_elements(atom) != math.prod(map.box):

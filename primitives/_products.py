@@ -1,8 +1,11 @@
 """The element types that tensor cores multiply."""
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from cutlass import BFloat16, Float8E4M3FN, Float8E5M2, Float16, Float32, Int8, Int32, Numeric, TFloat32, Uint8
+
+Signed: TypeAlias = bool | tuple[bool, bool] | None
 
 INPUT_NAMES = {
     Float16: "f16",
@@ -37,7 +40,15 @@ class Product:
     """The K of one instruction."""
 
     @staticmethod
-    def of(acc: type[Numeric], a: type[Numeric], b: type[Numeric]) -> "Product":
+    def of(acc: type[Numeric], a: type[Numeric], b: type[Numeric], signed: Signed) -> "Product":
+        """The DSL turns Uint8 into Int8 whenever a tensor is sliced, so the sign of integers is taken from `signed`."""
+        if {a, b} <= {Int8, Uint8}:
+            if signed is None:
+                raise ValueError(
+                    "signed is None for 8-bit integers, whose sign the DSL's tensors do not keep; "
+                    "pass True, False, or a pair of them for a and b"
+                )
+            a, b = (Int8 if sign else Uint8 for sign in (signed if isinstance(signed, tuple) else (signed, signed)))
         names = SUM_NAMES.get(acc, ""), INPUT_NAMES.get(a, ""), INPUT_NAMES.get(b, "")
         for kind, inputs, sums in _FAMILIES:
             if names[0] in sums and inputs.issuperset(names[1:]):

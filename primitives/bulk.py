@@ -117,7 +117,7 @@ def _size(nbytes: Int | None, **ends: Memory | Remote) -> Int:
     """`nbytes`, or the size of the ends whose layouts are static, checked against them."""
     sizes = {name: size for name, end in ends.items() if (size := static_bytes(end)) is not None}
     if nbytes is None:
-        dense = all(cute.cosize(ends[name].layout) == cute.size(ends[name]) for name in sizes)  # type: ignore[union-attr]
+        dense = all(cute.cosize(ends[name]) == cute.size(ends[name]) for name in sizes)
         if len(set(sizes.values())) != 1 or not dense:
             raise ValueError(f"nbytes is None and the static sizes are {sizes}; pass it, or dense tensors of one size")
         nbytes = max(sizes.values())

@@ -31,7 +31,9 @@ def tensor(memory: Memory, dtype: type[Numeric], shape: Any, strides: Any, swizz
     """A tensor at `memory` whose 16-byte pieces are permuted by the 32-, 64- or 128-byte hardware swizzle."""
     pattern = swizzle_pattern(swizzle) if swizzle else None
     start = pointer("memory", memory, AddressSpace.smem, tile_alignment(swizzle) if swizzle else 1)
-    return cute.make_tensor(cute.recast_ptr(start, pattern, dtype), cute.make_layout(shape, stride=strides))
+    result = cute.make_tensor(cute.recast_ptr(start, pattern, dtype), cute.make_layout(shape, stride=strides))
+    # The DSL's pointers forget that a type is unsigned, and its recast_tensor would drop the swizzle.
+    return result if result.element_type is dtype else type(result)(result.value, dtype)
 
 
 @primitive(SM75)

@@ -8,7 +8,7 @@ import itertools
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import AddressSpace, Boolean, Int32
+from cutlass import AddressSpace, Boolean, Int8, Int32
 
 from primitives import mbarrier, tmem
 from primitives._asm import asm
@@ -16,7 +16,7 @@ from primitives._copies import kernel_group_modifier, options
 from primitives._define import TCGEN05, TCGEN05_INT8, primitive
 from primitives._layout import Axis, Matrix
 from primitives._operands import Int, Memory, flag, shared_address, space_of
-from primitives._products import Product
+from primitives._products import Product, Signed
 from primitives.descriptor import STEP_BYTES, SharedMatrix
 
 _SUM_CODES = {"f16": 0, "f32": 1, "s32": 2}
@@ -25,28 +25,28 @@ _INPUT_CODES = {"f16": 0, "bf16": 1, "tf32": 2, "e4m3": 0, "e5m2": 1, "u8": 0, "
 
 @primitive(TCGEN05)
 def fence_before_sync() -> None:
-    """`tcgen05.fence::before_thread_sync`: order this thread's tcgen05 work before the barrier that follows.
+    """`tcgen05.fence::before_thread_sync` (sm_100a, 100f, 103a): order earlier tcgen05 work before the next sync.
 
-    Any thread calls it. It does not wait for that work.
+    Any thread calls it, for its own work. It does not wait.
     """
     asm("tcgen05.fence::before_thread_sync;")
 
 
 @primitive(TCGEN05)
 def fence_after_sync() -> None:
-    """`tcgen05.fence::after_thread_sync`: order this thread's later tcgen05 work after the barrier just passed.
+    """`tcgen05.fence::after_thread_sync` (sm_100a, 100f, 103a): order later tcgen05 work after the last sync.
 
-    Any thread calls it. It does not wait.
+    Any thread calls it, for its own work. It does not wait.
     """
     asm("tcgen05.fence::after_thread_sync;")
 
 
 @primitive(TCGEN05)
 def commit(barrier: Memory, *, multicast: Int | None = None, cta_group: int = 1) -> None:
-    """`tcgen05.commit.mbarrier::arrive::one`: arrive on `barrier` when this thread's `mma`s and `copy`s have ended.
+    """`tcgen05.commit.mbarrier::arrive::one` (sm_100a, 100f, 103a): arrive on `barrier` when earlier work has ended.
 
-    The thread that issued them calls it. With `multicast`, a mask of cluster ranks, the arrival goes to the barrier
-    at the same offset in each of those blocks.
+    The thread that issued those `mma`s and `copy`s calls it. With `multicast`, a mask of cluster ranks, the arrival
+    goes to the barrier at the same offset in each of those blocks.
     """
     modifiers, extra = options(multicast=multicast)
     asm(
@@ -59,7 +59,7 @@ def commit(barrier: Memory, *, multicast: Int | None = None, cta_group: int = 1)
 
 @primitive(TCGEN05)
 def copy(destination: Memory, tile: cute.Tensor, *, cta_group: int = 1) -> None:
-    """`tcgen05.cp.128x256b`: start copying a K-major (128, K) shared tile to tensor memory, as `tmem.operand` has it.
+    """`tcgen05.cp.128x256b` (sm_100a, 100f, 103a): start copying a K-major (128, K) shared tile to a `tmem.operand`.
 
     One thread calls it, and then `commit`. A later `mma` of that thread sees the data without waiting.
     """
@@ -83,20 +83,21 @@ def mma(
     cta_group: int | cute.TiledMma = 1,
     negate_a: bool = False,
     negate_b: bool = False,
+    signed: Signed = None,
     saturate: bool = False,
     weight_stationary: bool = False,
 ) -> None:
-    """`tcgen05.mma[.ws].kind::K` (i8 on sm_100a only): start `acc = ±a @ ±b.T + (acc if accumulate else 0)`.
+    """`tcgen05.mma[.ws].kind::K` (sm_100a, 100f, 103a): start `acc = ±a @ ±b.T + (acc if accumulate else 0)`.
 
     One thread calls it, and then `commit`. `acc` is a `tmem.accumulator`, `b` an (N, K) shared tile, and `a` an (M, K)
     shared tile or a `tmem.operand`; a tiled MMA's partitions and tensor-memory fragments serve too. Shared tiles may
     be M- or N-major, except Float32 ones, which are read as tf32. One instruction is issued for each 128 rows and each
     32 bytes of K. In a pair, each block holds half the rows of `a`, of `b` and of `acc`. `cta_group` may be a tiled
-    MMA, which is only read.
+    MMA, which is only read. `signed` and `saturate` are as for `wgmma.mma`; integers need sm_100a.
     """
     right, left = SharedMatrix.of("b", b), None if space_of("a", a) == AddressSpace.tmem else SharedMatrix.of("a", a)
     start, sums, rows = tmem.address("acc", acc), Matrix.of("acc", acc), left.layout if left else Matrix.of("a", a)
-    product = Product.of(acc.element_type, a.element_type, b.element_type)
+    product = Product.of(acc.element_type, a.element_type, b.element_type, signed)
     product.check_options(negate=negate_a or negate_b, saturate=saturate)
     group = cta_group if isinstance(cta_group, int) else _group_of(cta_group, product)
     opcode = f"tcgen05.mma{'.ws' if weight_stationary else ''}{kernel_group_modifier(group)}.kind::{product.kind}"
@@ -141,7 +142,8 @@ def _group_of(tiled_mma: cute.TiledMma, product: Product) -> int:
     op: Any = getattr(tiled_mma, "op", None)
     if not hasattr(op, "cta_group"):
         raise TypeError(f"cta_group is a {type(tiled_mma).__name__}; pass 1, 2 or a tiled MMA of a tcgen05 operation")
-    if (expected := Product.of(op.acc_dtype, op.a_dtype, op.b_dtype)) != product:
+    signs = op.a_dtype is Int8, op.b_dtype is Int8
+    if (expected := Product.of(op.acc_dtype, op.a_dtype, op.b_dtype, signs)) != product:
         raise TypeError(f"the tiled MMA is for {expected} and the tiles hold {product}; give them the same types")
     return op.cta_group.value
 

@@ -34,7 +34,7 @@ _SHAPES = {"32x32b": (32, 1, 1), "16x64b": (16, 1, 2), "16x128b": (16, 2, 4), "1
 
 @primitive(TCGEN05)
 def allocate(slot: Memory, columns: int, *, cta_group: int = 1) -> None:
-    """`tcgen05.alloc`: wait for `columns` columns, and write their address to `slot`, 4 bytes of shared memory.
+    """`tcgen05.alloc` (sm_100a, 100f, 103a): wait for `columns` columns, and write their address to the shared `slot`.
 
     One whole warp calls it; with `cta_group=2`, one in each block of the pair. Others call `allocated` after a barrier.
     """
@@ -47,20 +47,26 @@ def allocate(slot: Memory, columns: int, *, cta_group: int = 1) -> None:
 
 @primitive(TCGEN05)
 def allocated(slot: Memory) -> cute.Pointer:
-    """`ld.shared`: the tensor memory whose address `allocate` wrote to `slot`. Any thread calls it."""
+    """`ld.shared` (sm_100a, 100f, 103a): the tensor memory whose address `allocate` wrote to `slot`.
+
+    Any thread calls it.
+    """
     (start,) = asm("ld.shared.b32 $d, [$slot];", d=Out(Int32), slot=shared_address("slot", slot, 4))
     return _pointer(Int32(start), Float32)
 
 
 @primitive(TCGEN05)
 def relinquish(*, cta_group: int = 1) -> None:
-    """`tcgen05.relinquish_alloc_permit`: promise that this block allocates no more. One whole warp calls it."""
+    """`tcgen05.relinquish_alloc_permit` (sm_100a, 100f, 103a): promise that this block allocates no more.
+
+    One whole warp calls it.
+    """
     asm(f"tcgen05.relinquish_alloc_permit{kernel_group_modifier(cta_group)}.sync.aligned;")
 
 
 @primitive(TCGEN05)
 def free(memory: Memory, columns: int, *, cta_group: int = 1) -> None:
-    """`tcgen05.dealloc`: give back an allocation, as every block must before it exits.
+    """`tcgen05.dealloc` (sm_100a, 100f, 103a): give back an allocation, as every block must before it exits.
 
     One whole warp calls it, once all use is over; with `cta_group=2`, one in each block of the pair.
     """
@@ -122,10 +128,10 @@ def accumulator_layout(rows: int, columns: int, *, folded: bool) -> tuple[Any, A
 
 @primitive(TCGEN05)
 def load(fragment: cute.Tensor, source: Memory, *, shape: str = "32x32b") -> None:
-    """`tcgen05.ld.sync.aligned.SHAPE.xN.b32`: start filling `fragment`, whose size gives N, from `source` on.
+    """`tcgen05.ld.sync.aligned.SHAPE.xN.b32` (sm_100a, 100f, 103a): start filling `fragment`, whose size gives N.
 
-    The whole warp calls it with one address, and then `wait_load`. With "32x32b", register i of lane t is column i
-    of lane t. With "16x256b", the registers hold 16 lanes as one warp's `wgmma` accumulator holds 16 rows.
+    The whole warp calls it with one address, and then `wait_load`. With "32x32b", register i of lane t is column i of
+    lane t. With "16x256b", the registers hold 16 lanes as one warp's `wgmma` accumulator holds 16 rows.
     """
     results = results_for("fragment", fragment)
     opcode, start = _access("source", source, shape, results.count)
@@ -134,7 +140,10 @@ def load(fragment: cute.Tensor, source: Memory, *, shape: str = "32x32b") -> Non
 
 @primitive(TCGEN05)
 def store(destination: Memory, fragment: Fragment, *, shape: str = "32x32b") -> None:
-    """`tcgen05.st.sync.aligned.SHAPE.xN.b32`: the inverse of `load`. The whole warp calls it, and then `wait_store`."""
+    """`tcgen05.st.sync.aligned.SHAPE.xN.b32` (sm_100a, 100f, 103a): the inverse of `load`.
+
+    The whole warp calls it, and then `wait_store`.
+    """
     words = registers("fragment", fragment)
     opcode, start = _access("destination", destination, shape, len(words))
     asm(f"tcgen05.st{opcode} [$at], {{$words}};", at=start, words=words)
@@ -142,7 +151,7 @@ def store(destination: Memory, fragment: Fragment, *, shape: str = "32x32b") -> 
 
 @primitive(TCGEN05)
 def wait_load(*fragments: cute.Tensor) -> None:
-    """`tcgen05.wait::ld`: wait for this thread's loads. The whole warp calls it.
+    """`tcgen05.wait::ld` (sm_100a, 100f, 103a): wait for this thread's loads. The whole warp calls it.
 
     Name the `fragments` that were loaded, so that the compiler keeps their readers behind the wait.
     """
@@ -152,7 +161,7 @@ def wait_load(*fragments: cute.Tensor) -> None:
 
 @primitive(TCGEN05)
 def wait_store() -> None:
-    """`tcgen05.wait::st`: wait for this thread's stores. The whole warp calls it."""
+    """`tcgen05.wait::st` (sm_100a, 100f, 103a): wait for this thread's stores. The whole warp calls it."""
     asm("tcgen05.wait::st.sync.aligned;")
 
 

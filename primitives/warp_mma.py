@@ -9,12 +9,17 @@ import cutlass.cute as cute
 from primitives._asm import InOut, asm
 from primitives._define import SM80, primitive, since
 from primitives._operands import fill, registers, writable_registers
-from primitives._products import Product
+from primitives._products import Product, Signed
 
 
 @primitive(SM80)
 def mma(
-    acc: cute.Tensor, a: cute.Tensor | cute.TensorSSA, b: cute.Tensor | cute.TensorSSA, *, saturate: bool = False
+    acc: cute.Tensor,
+    a: cute.Tensor | cute.TensorSSA,
+    b: cute.Tensor | cute.TensorSSA,
+    *,
+    signed: Signed = None,
+    saturate: bool = False,
 ) -> None:
     """`mma.sync.aligned.m16n8kK.row.col` (sm_80+; fp8 on sm_89+): `acc += a @ b.T`.
 
@@ -22,10 +27,10 @@ def mma(
     registers of `a` (16 rows, 32 bytes of K) and 2 of `b` (8 rows). Longer fragments hold several blocks in CuTe's
     order: (M, N) for `acc`, (M, K) for `a` and (N, K) for `b`, the first fastest. Register r of lane t holds 4 bytes
     at byte 4 (t % 4) of a row: for `a`, row t / 4 + 8 (r % 2), 16 (r / 2) bytes on; for `b`, row t / 4, 16 r bytes
-    on. `acc` is laid out as in `wgmma`. Float32 inputs are read as tf32, and `saturate` clamps integer sums.
+    on. The layout of `acc`, Float32 inputs, `signed` and `saturate` are as in `wgmma`.
     """
     sums, left, right = writable_registers("acc", acc), registers("a", a), registers("b", b)
-    product = Product.of(acc.element_type, a.element_type, b.element_type)
+    product = Product.of(acc.element_type, a.element_type, b.element_type, signed)
     product.check_options(negate=False, saturate=saturate)
     if product.kind == "f8f6f4":
         since(89).require("warp_mma.mma of fp8")

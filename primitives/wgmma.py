@@ -14,7 +14,7 @@ from cutlass import AddressSpace, Boolean, Numeric
 from primitives._asm import InOut, asm
 from primitives._define import SM90A, primitive
 from primitives._operands import check_pending, fill, flag, pin, registers, space_of, writable_registers
-from primitives._products import INPUT_NAMES, SUM_NAMES, Product
+from primitives._products import INPUT_NAMES, SUM_NAMES, Product, Signed
 from primitives.descriptor import SharedMatrix
 
 _ROWS = 64
@@ -74,6 +74,7 @@ def mma(
     accumulate: bool | Boolean = True,
     negate_a: bool = False,
     negate_b: bool = False,
+    signed: Signed = None,
     saturate: bool = False,
 ) -> None:
     """`wgmma.mma_async` (sm_90a): start `acc = ±a @ ±b.T + (acc if accumulate else 0)`.
@@ -81,11 +82,12 @@ def mma(
     `a` is an (M, K) and `b` an (N, K) shared tile, or a tiled MMA's partition of one; 16-bit tiles may be M- or
     N-major. `a` may instead be a register fragment. One instruction is issued for each 64 rows and each 32 bytes of
     K; `acc` and a fragment `a` hold those blocks one after another, rows first. Float32 tiles are read as tf32.
-    `saturate` clamps integer sums. Neither `acc` nor `a` may be touched before `commit` and `wait`.
+    8-bit integers need `signed`, one flag or one each for `a` and `b`, and `saturate` clamps their sums. Neither `acc`
+    nor `a` may be touched before `commit` and `wait`.
     """
     right, words = SharedMatrix.of("b", b), writable_registers("acc", acc)
     left = None if space_of("a", a) == AddressSpace.rmem else SharedMatrix.of("a", a)
-    product = Product.of(acc.element_type, a.element_type, b.element_type)
+    product = Product.of(acc.element_type, a.element_type, b.element_type, signed)
     product.check_options(negate=negate_a or negate_b, saturate=saturate)
     n = right.layout.block_rows or right.rows
     product.check_width(n)

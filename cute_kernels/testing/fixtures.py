@@ -4,7 +4,6 @@ Load it with `pytest_plugins = ["cute_kernels.testing.fixtures"]` in `conftest.p
 case on the GPU (marked `gpu`) and one simulated case (marked `simulated`) for each target in its `backends` mark.
 """
 
-import importlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,9 +14,10 @@ import pytest
 import torch
 
 from cute_kernels.runtime.device import device_of
+from cute_kernels.sim import simulate
 
 _MARKS = (
-    "backends(*archs, gpu=True, **options): the targets of a test that takes `backend`; options go to ck.simulate",
+    "backends(*archs, gpu=True, simulated=True, **options): where a test that takes `backend` runs",
     "gpu: runs on a real GPU",
     "simulated: runs in the simulator",
 )
@@ -69,7 +69,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         return
     archs, options = _request(metafunc.definition)
     cases = [pytest.param(Backend(arch, True), id=f"sim-{arch}", marks=pytest.mark.simulated) for arch in archs]
-    metafunc.parametrize("backend", [_gpu_case(archs), *cases] if options.get("gpu", True) else cases)
+    on_gpu = [_gpu_case(archs)] if options.get("gpu", True) else []
+    metafunc.parametrize("backend", on_gpu + (cases if options.get("simulated", True) else []))
 
 
 def _request(node: Any) -> tuple[Sequence[str], dict[str, Any]]:
@@ -97,7 +98,6 @@ def _simulation(request: pytest.FixtureRequest) -> Iterator[None]:
     if not isinstance(backend, Backend) or not backend.simulated:
         yield
         return
-    options = _request(request.node)[1]
-    options.pop("gpu", None)
-    with importlib.import_module("cute_kernels.sim").simulate(backend.arch, **options):
+    options = {name: value for name, value in _request(request.node)[1].items() if name not in ("gpu", "simulated")}
+    with simulate(backend.arch, **options):
         yield
