@@ -52,7 +52,7 @@ def allocated(slot: Memory) -> cute.Pointer:
     Any thread calls it.
     """
     (start,) = asm("ld.shared.b32 $d, [$slot];", d=Out(Int32), slot=shared_address("slot", slot, 4))
-    return _pointer(Int32(start), Float32)
+    return _pointer(Int32(start), Float32, 32)
 
 
 @primitive(TCGEN05)
@@ -170,8 +170,8 @@ def address(what: str, memory: Memory) -> Int32:
     return Int32(pointer(what, memory, AddressSpace.tmem, 1).toint())
 
 
-def _pointer(start: Int32, dtype: type[Numeric]) -> cute.Pointer:
-    return cute.make_ptr(dtype, start, AddressSpace.tmem, assumed_align=4)
+def _pointer(start: Int32, dtype: type[Numeric], divisor: int = 1) -> cute.Pointer:
+    return cute.make_ptr(dtype, start, AddressSpace.tmem, assumed_align=divisor)
 
 
 def _tensor(memory: Memory, dtype: type[Numeric], sizes: Any, strides: Any) -> cute.Tensor:

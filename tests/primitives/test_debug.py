@@ -81,7 +81,7 @@ FAULTS = {
 
 
 def tmem_at(address):
-    return cute.make_ptr(cutlass.Float32, address, cute.AddressSpace.tmem, assumed_align=4)
+    return cute.make_ptr(cutlass.Float32, address, cutlass.AddressSpace.tmem, assumed_align=1)
 
 
 @pytest.mark.backends("sm_100a", gpu=False)
