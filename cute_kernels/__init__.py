@@ -1,7 +1,9 @@
 """Fast Hopper and Blackwell kernels for torch tensors, written in the CuTe DSL."""
 
+from cute_kernels import sim
 from cute_kernels.gemm.api import gemm
 from cute_kernels.gemm.config import GemmConfig, Tiling
 from cute_kernels.runtime.launch import Launch
+from cute_kernels.sim import simulate
 
-__all__ = ["GemmConfig", "Launch", "Tiling", "gemm"]
+__all__ = ["GemmConfig", "Launch", "Tiling", "gemm", "sim", "simulate"]

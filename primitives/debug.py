@@ -1,6 +1,7 @@
 """The debug switch: device-side checks, and a report in place of a barrier wait that never ends.
 
-Kernels traced inside `with debug.checks():`, or with `CUTE_KERNELS_DEBUG=1` in the environment, get them. A failed
+Kernels traced inside `with debug.checks():`, or with `CUTE_KERNELS_DEBUG=1` in the environment at import, get
+them. A failed
 check prints its report and traps, which ends the process's use of the GPU. With the switch off nothing is emitted.
 """
 
@@ -22,7 +23,9 @@ from primitives._define import SM75, primitive
 
 _DEFAULT_TIMEOUT = 2.0
 _LIBRARIES = (os.path.dirname(__file__) + os.sep, os.path.dirname(cutlass.__file__) + os.sep)
-_timeout: ContextVar[float | None] = ContextVar("timeout", default=None)
+_timeout: ContextVar[float | None] = ContextVar(
+    "timeout", default=None if os.environ.get("CUTE_KERNELS_DEBUG", "0") in ("", "0") else _DEFAULT_TIMEOUT
+)
 
 
 @contextlib.contextmanager
@@ -39,7 +42,7 @@ def checks(timeout: float = _DEFAULT_TIMEOUT) -> Iterator[None]:
 
 def timeout() -> float | None:
     """The seconds that a barrier may take, or None if the switch is off. It belongs in the key of any kernel cache."""
-    return _timeout.get() or (_DEFAULT_TIMEOUT if os.environ.get("CUTE_KERNELS_DEBUG", "0") not in ("", "0") else None)
+    return _timeout.get()
 
 
 def enabled() -> bool:

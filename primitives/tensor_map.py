@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import cutlass
 import cutlass.cute as cute
-from cutlass import Int64, Numeric
+from cutlass import Boolean, Int64, Numeric, Uint8
 from cutlass._mlir import ir
 from cutlass.experimental.cuda import tensor_map as dsl_maps
 
 from primitives import _atoms
+from primitives._define import SM90, primitive
 from primitives.view import View
 
 _SWIZZLES = {0: "none", 32: "s32b", 64: "s64b", 128: "s128b"}
@@ -250,3 +252,20 @@ def _check_box(map: TensorMap) -> None:
         raise ValueError(f"l2_fetch is {map.l2_fetch!r}; use 0, 64, 128 or 256 (bytes)")
     if map.nan_fill and not (map.dtype.is_float and map.dtype.width >= 16):
         raise ValueError(f"nan_fill needs a float type of 16 bits or more, not {map.dtype.__name__}; leave it off")
+
+
+@dataclass(frozen=True)
+class _Chosen:
+    address: Int64
+
+    def get_ptr(self) -> cute.Pointer:
+        return cute.make_ptr(Uint8, self.address, assumed_align=64)
+
+
+@primitive(SM90)
+def select(condition: Boolean, if_true: TensorMap, if_false: TensorMap) -> TensorMap:
+    """One of two maps that are arguments of the kernel and agree in type, box and swizzle. Any thread calls it."""
+    if str(if_true) != str(if_false):
+        raise ValueError(f"if_true is {if_true} and if_false {if_false}; make both with one type, box and swizzle")
+    address = cutlass.select_(condition, if_true.device_address(), if_false.device_address())
+    return replace(if_true, handle=_Chosen(Int64(address)))

@@ -14,8 +14,6 @@ from cute_kernels.bench.timing import Inputs, input_sets
 from cute_kernels.gemm.api import gemm
 from cute_kernels.testing import Reference, assert_close, matmul_reference
 
-PEERS = ("torch", "padded", "quack", "quack-tuned", "deepgemm")
-
 
 @dataclass(frozen=True)
 class GemmCase:
@@ -47,17 +45,18 @@ class GemmCase:
         sets = input_sets([(*batch, *(shape[::-1] if flip else shape)) for shape, flip in sides], torch.bfloat16)
         return [tuple(x.mT if flip else x for x, flip in zip(pair, flips, strict=True)) for pair in sets]
 
-    ours = staticmethod(gemm)
+    def ours(self, *inputs: Tensor) -> Tensor:
+        return gemm(*inputs)
 
-    def check(self, result: Tensor, a: Tensor, b: Tensor, *, ours: bool) -> None:
+    def check(self, function: Callable[..., Tensor], inputs: Inputs, *, ours: bool) -> None:
         """Compare a few hundred rows, the last included, with float64. Peers may add split sums in 16 bits."""
+        (a, b), result = inputs, function(*inputs)
         rows = torch.linspace(0, self.m - 1, min(self.m, 293), device=a.device).round().long()
         reference = matmul_reference(a[..., rows, :], b)
         slack = 0 if ours else math.sqrt(self.k) / 16
         assert_close(result[..., rows, :], Reference(reference.value, reference.error + slack))
 
     def peer(self, name: str) -> Callable[[Tensor, Tensor], Tensor] | None:
-        """The peer of this name, or None if it is not installed or does not take this case."""
         aligned = self.n % 8 == 0 and self.k % 8 == 0
         if name == "torch":
             return torch.matmul

@@ -4,6 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,41 +28,58 @@ def input_sets(shapes: Sequence[tuple[int, ...]], dtype: torch.dtype) -> list[In
     return list(zip(*(column.unbind() for column in columns), strict=True))
 
 
+def _rotate(function: Callable[..., Any], sets: Sequence[Inputs], calls: int) -> None:
+    for i in range(calls):
+        function(*sets[i % len(sets)])
+
+
 class Replay:
     """A CUDA graph of `calls` calls that rotate through the input sets."""
 
     def __init__(self, function: Callable[..., Any], sets: Sequence[Inputs], calls: int, pool: Any = None) -> None:
-        self.calls, self.graph = calls, torch.cuda.CUDAGraph()
+        self.graph = torch.cuda.CUDAGraph()
         function(*sets[0])
         self.graph.capture_begin(pool)
         try:
-            for i in range(calls):
-                function(*sets[i % len(sets)])
+            _rotate(function, sets, calls)
         finally:
             self.graph.capture_end()
 
-    def microseconds(self) -> float:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        # A short spin keeps the GPU busy while the host submits the graph, so that the submission is not timed.
-        torch.cuda._sleep(200_000)
-        start.record()
+    def __call__(self) -> None:
         self.graph.replay()
-        end.record()
-        end.synchronize()
-        return 1000 * start.elapsed_time(end) / self.calls
 
 
-def compare(contenders: Mapping[str, Callable[..., Any]], sets: Sequence[Inputs], floor: float) -> dict[str, float]:
-    """Each contender's median microseconds per call. They take turns, with a pause that lets the clock recover."""
+def microseconds(work: Callable[[], None], *, hide_submission: bool) -> float:
+    """The GPU's time from the start of `work` to its end."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    if hide_submission:
+        torch.cuda._sleep(200_000)
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return 1000 * start.elapsed_time(end)
+
+
+def compare(
+    contenders: Mapping[str, Callable[..., Any]], sets: Sequence[Inputs], floor: float, *, graphs: bool = True
+) -> dict[str, float]:
+    """Each contender's median microseconds per call. They take turns, with a pause that lets the clock recover.
+
+    Without `graphs` the calls come from Python, and the time includes whatever the GPU waits for the host.
+    """
     calls = len(sets) * math.ceil(_REPLAY_MICROSECONDS / (len(sets) * (floor + 2)))
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
-        replays = {name: Replay(function, sets, calls) for name, function in contenders.items()}
-        times: dict[str, list[float]] = {name: [] for name in replays}
+        runs = {
+            name: Replay(function, sets, calls) if graphs else partial(_rotate, function, sets, calls)
+            for name, function in contenders.items()
+        }
+        times: dict[str, list[float]] = {name: [] for name in runs}
         for _ in range(1 + ROUNDS):
-            for name, replay in replays.items():
+            for name, work in runs.items():
                 time.sleep(IDLE_SECONDS)
-                times[name].append(replay.microseconds())
+                times[name].append(microseconds(work, hide_submission=graphs) / calls)
     return {name: statistics.median(values[1:]) for name, values in times.items()}
 
 

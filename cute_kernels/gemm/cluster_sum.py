@@ -6,9 +6,9 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32
 
-from cute_kernels.indexing import Divisor, ceil_div
 from cute_kernels.gemm.config import MAX_STAGES
 from cute_kernels.gemm.epilogue import ROWS, Subtile
+from cute_kernels.indexing import Divisor, ceil_div
 from primitives import cluster, mbarrier, smem, threads
 from primitives.ring import Ring
 

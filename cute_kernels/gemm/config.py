@@ -1,9 +1,10 @@
 """How a product is cut up among blocks and warps."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 Schedule = Literal["cooperative", "overlapped", "pingpong"]
+_SCHEDULES = get_args(Schedule)
 
 MAX_STAGES = 32
 MAX_CLUSTER = 8
@@ -31,7 +32,7 @@ class Tiling:
         for name, allowed in (
             ("rows", (64, 128, 192, 256)),
             ("depth", (64, 128, 256)),
-            ("schedule", ("cooperative", "overlapped", "pingpong")),
+            ("schedule", _SCHEDULES),
         ):
             if getattr(self, name) not in allowed:
                 raise ValueError(f"{name} is {getattr(self, name)!r}; use one of {allowed}")
@@ -84,8 +85,8 @@ class GemmConfig:
     def __post_init__(self) -> None:
         if not isinstance(self.tiling, Tiling):
             raise TypeError(f"tiling is {self.tiling!r}; pass a ck.Tiling")
-        if not isinstance(self.multicast, tuple) or len(self.multicast) != 2 or set(self.multicast) - {1, 2, 4}:
-            raise ValueError(f"multicast is {self.multicast!r}; pass a tuple of two numbers, each 1, 2 or 4")
+        if not isinstance(self.multicast, tuple) or len(self.multicast) != 2 or set(self.multicast) - set(range(1, 9)):
+            raise ValueError(f"multicast is {self.multicast!r}; pass a tuple of two numbers, each from 1 to 8")
         for name, low in (("cluster_split", 1), ("global_split", 1), ("stages", 2), ("band", 1), ("prefetch", 0)):
             if not isinstance(getattr(self, name), int) or getattr(self, name) < low:
                 raise ValueError(f"{name} is {getattr(self, name)!r}; pass an int of {low} or more")
@@ -99,3 +100,16 @@ class GemmConfig:
                 f"cluster_split is {self.cluster_split}, which needs a cooperative tile of at most 128 × 128; "
                 "use global_split"
             )
+
+    def to_numbers(self) -> list[int]:
+        """The form in which a configuration passes through a torch operator."""
+        t = self.tiling
+        tiling = [t.rows, t.cols, t.depth, _SCHEDULES.index(t.schedule), int(t.swap)]
+        launch = [self.cluster_split, self.global_split, self.stages, self.band, self.prefetch, int(self.evict_output)]
+        return [*tiling, *self.multicast, *launch]
+
+    @staticmethod
+    def from_numbers(numbers: list[int]) -> "GemmConfig":
+        rows, cols, depth, schedule, swap, down, across, in_cluster, parts, stages, band, prefetch, evict = numbers
+        tiling = Tiling(rows, cols, depth, _SCHEDULES[schedule], bool(swap))
+        return GemmConfig(tiling, (down, across), in_cluster, parts, stages, band, prefetch, bool(evict))

@@ -9,16 +9,16 @@ import numpy as np
 
 from cute_kernels.gemm import hopper
 from cute_kernels.gemm.config import MAX_CLUSTER, GemmConfig, Tiling
+from cute_kernels.gemm.menus import TILINGS
 from cute_kernels.gemm.problem import Problem, is_row_major, memory_order, tma_can_store
 from cute_kernels.gemm.timing_model import BAND_ROWS, Array, Configs, Constants, Shape, microseconds
 from cute_kernels.indexing import ceil_div
 from cute_kernels.runtime.device import Device
 from primitives import View
 
-TILINGS = (Tiling(128, 128),)
-_MULTICASTS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
+_MULTICASTS = ((1, 1), (2, 1), (1, 2), (3, 1), (1, 3), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4))
 _CLUSTER_SPLITS = (1, 2, 3, 4, 6, 8)
-_PREFETCH_BYTES = 48 * 1024
+_PREFETCH_BYTES = 32 * 1024
 _L2_BYTES = 32 << 20
 
 
@@ -78,6 +78,7 @@ def shape_of(problem: Problem) -> Shape:
         out.itemsize,
         is_row_major(out),
         not tma_can_store(out),
+        _alignment(out),
     )
 
 

@@ -10,8 +10,8 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64, Numeric
 
-from cute_kernels.indexing import offset, round_up
 from cute_kernels.gemm.problem import Problem, is_row_major, memory_order, tma_can_store
+from cute_kernels.indexing import offset, round_up
 from cute_kernels.runtime.arguments import Address
 from primitives import View, cache, matrix, memory, smem, tensor_map, threads, tma
 from primitives.tensor_map import TensorMap
@@ -179,14 +179,10 @@ class StridedOutput:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """Each warp has `buffers` staging buffers of `buffer_bytes`, from byte `offset` of shared memory on.
-
-    The parts of a global split are stacked along the outermost batch dimension, `part_stride` apart.
-    """
+    """Each warp has `buffers` staging buffers of `buffer_bytes`, from byte `offset` of shared memory on."""
 
     output: TmaOutput | StridedOutput
     bias: Bias | None
-    part_stride: Int32
     row_major: Constexpr[bool]
     offset: Constexpr[int]
     buffers: Constexpr[int]
@@ -197,7 +193,7 @@ class Epilogue:
         out, bias = problem.out, Bias.of(problem)
         output = _output(out, cols, cache.EVICT_FIRST if evict_first else cache.EVICT_NORMAL)
         size = buffer_bytes(cols, out.itemsize)
-        return Epilogue(output, bias, problem.batch[0], is_row_major(out), offset, buffers, size)
+        return Epilogue(output, bias, is_row_major(out), offset, buffers, size)
 
     @property
     def dtype(self) -> type[Numeric]:

@@ -6,10 +6,10 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Int32
 
-from cute_kernels.indexing import Divisor
-from cute_kernels.gemm.operand import Operand
+from cute_kernels.gemm.operand import Operand, Panel
 from cute_kernels.gemm.scheduler import Scheduler
-from primitives import grid, smem, threads, tma
+from cute_kernels.indexing import Divisor
+from primitives import grid, smem, tma
 from primitives.ring import Cursor, Ring
 
 
@@ -24,6 +24,12 @@ class Pipeline:
     b: Operand
     offset: Constexpr[int]
     stages: Divisor
+    first_row_mask: Int32
+
+    @staticmethod
+    def row_mask(multicast: tuple[int, int]) -> int:
+        """The cluster ranks of the blocks in a cluster's first row of tiles."""
+        return sum(1 << across * multicast[0] for across in range(multicast[1]))
 
     @property
     def stage_bytes(self) -> int:
@@ -45,8 +51,9 @@ class Pipeline:
     def set_up(self, warp: Int32, warps: Constexpr[int], releases: Int32) -> None:
         """One thread of each warp: initialise a share of the ring, and fetch the tensor maps."""
         if warp == warps - 1:
-            tma.prefetch_map(self.a.map)
-            tma.prefetch_map(self.b.map)
+            for map in (self.a.map, self.b.map, self.a.edge, self.b.edge):
+                if cutlass.const_expr(map is not None):
+                    tma.prefetch_map(map)
         for stage in cutlass.range(warp, self.stages.value, warps, unroll=1):
             self.ring.init_stage(stage, releases=releases)
 
@@ -57,22 +64,21 @@ class Pipeline:
         down, across, k_slice = scheduler.position()
         height, width = scheduler.multicast
         base = k_slice * scheduler.sharers
-        same_row = (Int32(cutlass.select_(width == 2, 1, 0)) << height) + 1
-        same_row = Int32(cutlass.select_(width == 4, cutlass.select_(height == 1, 0xF, 0x55), same_row))
-        a_mask, b_mask = same_row << (base + down), ((1 << height) - 1) << (base + across * height)
-
-        work = scheduler.work(scheduler.first_unit())
+        a_mask, b_mask = self.first_row_mask << (base + down), ((1 << height) - 1) << (base + across * height)
+        unit = scheduler.first_unit()
+        work = scheduler.work(unit)
         grid.wait_for_previous()
         grid.launch_dependents()
 
-        unit = scheduler.first_unit()
         while unit < scheduler.units:
+            a, b = self.a.panel(work.row, work.batch), self.b.panel(work.col, work.batch)
+            a_wait, b_wait = across, down
             for step in cutlass.range(work.steps, unroll=1):
                 at = work.first_step + step * scheduler.slices
                 a_stage, b_stage = self.stage(cursor.stage)
-                full = ring.acquire(cursor, self.stage_bytes)
-                _load(self.a, a_stage, self.a.boxes(work.row, at, work.batch), full, step, width, across, a_mask)
-                _load(self.b, b_stage, self.b.boxes(work.col, at, work.batch), full, step, height, down, b_mask)
+                full = ring.acquire(cursor, a.nbytes + b.nbytes)
+                a_wait = _load(a, a_stage, at, full, width, a_wait, a_mask)
+                b_wait = _load(b, b_stage, at, full, height, b_wait, b_mask)
                 cursor = ring.next(cursor)
             unit += scheduler.clusters
             work = scheduler.work(unit)
@@ -86,17 +92,11 @@ class Pipeline:
 
 @cute.jit
 def _load(
-    operand: Operand,
-    stage: cute.Pointer,
-    boxes: list[tuple[Int32, ...]],
-    full: cute.Pointer,
-    step: Int32,
-    sharers: Int32,
-    position: Int32,
-    mask: Int32,
-) -> None:
-    """Blocks that need the same tile take turns, step by step, to load it for all."""
+    panel: Panel, stage: cute.Pointer, step: Int32, full: cute.Pointer, sharers: Int32, wait: Int32, mask: Int32
+) -> Int32:
+    """Blocks that need the same tile take turns to load it for all. `wait` counts the steps to this block's turn."""
     if sharers == 1:
-        operand.load(stage, boxes, full)
-    elif step & (sharers - 1) == position:
-        operand.load(stage, boxes, full, mask)
+        panel.load(stage, step, full)
+    elif wait == 0:
+        panel.load(stage, step, full, mask)
+    return Int32(cutlass.select_(wait == 0, sharers, wait)) - 1

@@ -3,9 +3,11 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from cute_kernels.gemm import cost, hopper, reduce, repack
-from cute_kernels.gemm.config import GemmConfig
+from cute_kernels.gemm import cost, global_sum, hopper, repack
+from cute_kernels.gemm.config import GemmConfig, Tiling
+from cute_kernels.gemm.global_sum import GlobalSum
 from cute_kernels.gemm.problem import Problem, tma_can_load
+from cute_kernels.gemm.scheduler import Scheduler
 from cute_kernels.indexing import ceil_div
 from cute_kernels.runtime.device import Device
 from cute_kernels.runtime.launch import Launch, Placeholder
@@ -24,18 +26,20 @@ class Planner:
         self.buffers: dict[Placeholder, int] = {}
 
     def add(self, problem: Problem) -> None:
-        if problem.sizes[2] == 0:
-            self.products.append(reduce.launch(problem, reduce.partials(problem.out, 0, problem.out.source)[0], 0))
-            return
-        problem = self._loadable(problem)
-        config = _fit_splits(self.config or cost.choose(problem, self.device), problem.sizes[2])
-        if config.global_split == 1:
-            self.products.append(hopper.launch(problem, config, self.device))
-            return
+        k = problem.sizes[2]
+        if k > 0:
+            problem = self._loadable(problem)
+        config = _fit_splits(self.config or cost.choose(problem, self.device), k) if k else GemmConfig(Tiling(64, 64))
+        problem = problem.swapped() if config.tiling.swap else problem
+        scheduler = Scheduler.of(problem, config, self.device.sm_count)
         buffer = Placeholder()
-        sums, self.buffers[buffer] = reduce.partials(problem.out, config.global_split, buffer)
-        self.products.append(hopper.launch(Problem(problem.a, problem.b, sums), config, self.device))
-        self.products.append(reduce.launch(problem, sums, config.global_split))
+        sums = GlobalSum.of(buffer, config.global_split if k else 0)
+        if k > 0:
+            self.products.append(hopper.launch(problem, config, scheduler, sums))
+        if sums.parts != 1:
+            self.products.append(global_sum.launch(problem, config.tiling, scheduler, sums))
+        if sums.parts > 1:
+            self.buffers[buffer] = GlobalSum.nbytes(scheduler)
 
     def _loadable(self, problem: Problem) -> Problem:
         """The problem with each operand that TMA cannot load, or that must be copied, replaced by a padded copy."""

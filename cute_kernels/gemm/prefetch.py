@@ -9,14 +9,14 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Uint32
 
-from cute_kernels.gemm.operand import Operand
+from cute_kernels.gemm.operand import Operand, Panel
 from cute_kernels.gemm.scheduler import Scheduler, Work
 from cute_kernels.indexing import Divisor
 
 
 @dataclass(frozen=True)
 class Prefetch:
-    """Covers a block's first `steps` steps.
+    """Covers the first `steps` steps of a block's first tile.
 
     A request costs TMA as much as a load, so the blocks that will load the same tile share the steps out: `a_sharers`
     of them for a tile of `a`, and `b_sharers` for one of `b`.
@@ -31,23 +31,15 @@ class Prefetch:
         rows, columns = scheduler.first_wave()
         return Prefetch(round(nbytes / (a.nbytes / columns + b.nbytes / rows)), Divisor.of(columns), Divisor.of(rows))
 
-    @cute.jit
     def run(self, a: Operand, b: Operand, scheduler: Scheduler) -> None:
         """One thread calls it."""
-        unit, left = scheduler.first_unit(), self.steps
-        while (left > 0) & (unit < scheduler.units):
-            work = scheduler.work(unit)
-            steps = cutlass.min(left, work.steps)
-            _request(a, work.row, work, Uint32(work.col) // b.rows, self.a_sharers, steps, scheduler.slices)
-            _request(b, work.col, work, Uint32(work.row) // a.rows, self.b_sharers, steps, scheduler.slices)
-            unit, left = unit + scheduler.clusters, left - steps
+        work = scheduler.work(scheduler.first_unit())
+        self._request(a.panel(work.row, work.batch), Uint32(work.col) // b.rows, self.a_sharers, work, scheduler.slices)
+        self._request(b.panel(work.col, work.batch), Uint32(work.row) // a.rows, self.b_sharers, work, scheduler.slices)
 
-
-@cute.jit
-def _request(
-    operand: Operand, row: Int32, work: Work, sharer: Uint32, sharers: Divisor, steps: Int32, slices: Int32
-) -> None:
-    step = sharers.divmod(Int32(sharer))[1]
-    while step < steps:
-        operand.prefetch(operand.boxes(row, work.first_step + step * slices, work.batch))
-        step += sharers.value
+    @cute.jit
+    def _request(self, panel: Panel, sharer: Uint32, sharers: Divisor, work: Work, slices: Int32) -> None:
+        step = sharers.divmod(Int32(sharer))[1]
+        while step < cutlass.min(self.steps, work.steps):
+            panel.prefetch(work.first_step + step * slices)
+            step += sharers.value

@@ -13,13 +13,6 @@ def transposed(view: View) -> View:
     return view.permute(*range(rank - 2), rank - 1, rank - 2)
 
 
-def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    strides = [1]
-    for size in reversed(shape[1:]):
-        strides.insert(0, strides[0] * max(size, 1))
-    return tuple(strides[: len(shape)])
-
-
 def is_row_major(view: View) -> bool:
     """Whether the last dimension, and not the one before it, is the better one to walk along in memory."""
     (rows, cols), (row_stride, col_stride) = view.shape[-2:], view.strides[-2:]

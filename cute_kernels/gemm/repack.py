@@ -7,10 +7,11 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64, Uint16, Uint32
 
+from cute_kernels.gemm.problem import MAX_BATCH_RANK, is_row_major, memory_order, transposed
 from cute_kernels.indexing import Divisor, ceil_div, offset, round_up, unravel
-from cute_kernels.gemm.problem import MAX_BATCH_RANK, contiguous_strides, is_row_major, memory_order, transposed
 from cute_kernels.runtime.arguments import Address
 from cute_kernels.runtime.launch import Launch, Placeholder
+from cute_kernels.runtime.plans import contiguous_strides
 from primitives import View, grid
 
 _THREADS = 256

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Int32
+from cutlass import Int32
 
-from cute_kernels.indexing import Divisor, ceil_div, unravel
-from cute_kernels.gemm.config import GemmConfig, Tiling
+from cute_kernels.gemm.config import GemmConfig
 from cute_kernels.gemm.problem import Problem
-
+from cute_kernels.indexing import Divisor, ceil_div, unravel
 
 # A cluster must lie within one group of SMs, and the groups are uneven: measured on an H100 with 132 SMs.
 _CLUSTERS_IN_132_SMS = {1: 132, 2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
@@ -23,7 +22,7 @@ def resident_clusters(sm_count: int, size: int) -> int:
 
 @dataclass(frozen=True)
 class Work:
-    """One tile: its first row and column, its batch index, and its K steps. `part` numbers the global split.
+    """One tile: its first row and column, its batch index, and its K steps. `slot` numbers all the tiles.
 
     The slices of a split take every n-th step, so that together they read whole runs of each row at the same time.
     """
@@ -31,7 +30,7 @@ class Work:
     row: Int32
     col: Int32
     batch: tuple[Int32, ...]
-    part: Int32
+    slot: Int32
     first_step: Int32
     steps: Int32
 
@@ -45,10 +44,11 @@ class Scheduler:
     tiles in flight share their operands in L2.
     """
 
-    tiling: Constexpr[Tiling]
+    tile: tuple[Int32, Int32]
     units: Int32
     clusters: Int32
-    multicast: tuple[Int32, Int32]
+    height: Divisor
+    width: Int32
     cluster_split: Int32
     batch: tuple[Divisor, ...]
     matrix_units: Divisor
@@ -73,11 +73,12 @@ class Scheduler:
         resident = resident_clusters(sm_count, math.prod(config.multicast))
         slices = config.cluster_split * config.global_split
         return Scheduler(
-            tiling,
+            (tiling.rows, tiling.cols),
             units,
             # A cluster has one inbox for partial sums, so it takes one unit.
             units if config.cluster_split > 1 else min(units, resident),
-            config.multicast,
+            Divisor.of(config.multicast[0]),
+            config.multicast[1],
             config.cluster_split,
             tuple(map(Divisor.of, problem.batch)),
             Divisor.of(rows * columns),
@@ -89,6 +90,10 @@ class Scheduler:
             *divmod(ceil_div(k, tiling.depth), slices),
             slices,
         )
+
+    @property
+    def multicast(self) -> tuple[Int32, Int32]:
+        return self.height.value, self.width
 
     @property
     def cluster_shape(self) -> tuple[int, int, int]:
@@ -109,18 +114,18 @@ class Scheduler:
         """The blocks that work on the same slice of K and so exchange loads."""
         return self.multicast[0] * self.multicast[1]
 
-    # The cluster's own index registers cost a division each; these follow from the block index with a shift or mask.
+    # The cluster's own index registers cost a slow division each, so these start from the block index.
     def first_unit(self) -> Int32:
-        return cute.arch.block_idx()[0] >> (self.multicast[0] >> 1)
+        return self.height.divmod(cute.arch.block_idx()[0])[0]
 
     def position(self) -> tuple[Int32, Int32, Int32]:
         """This block's place in its cluster: down the rows, across the columns, and its slice of K."""
         x, y, z = cute.arch.block_idx()
-        return x & (self.multicast[0] - 1), y, z
+        return self.height.divmod(x)[1], y, z
 
-    def work(self, unit: Int32) -> Work:
-        """This block's tile of `unit`."""
-        down, across, slice_in_cluster = self.position()
+    def work(self, unit: Int32, position: tuple[Int32, Int32, Int32] | None = None) -> Work:
+        """The tile of `unit` for this block, or for the one at `position` in its cluster."""
+        down, across, slice_in_cluster = position or self.position()
         part, *batch, in_matrix = unravel(unit, (*self.batch, self.matrix_units))
         band, in_band = self.band_units.divmod(in_matrix)
         column, row = (
@@ -130,10 +135,10 @@ class Scheduler:
         column = Int32(cutlass.select_(band & 1 == 1, self.columns - 1 - column, column))
         k_slice = part * self.cluster_split + slice_in_cluster
         return Work(
-            ((band * self.band.value + row) * self.multicast[0] + down) * self.tiling.rows,
-            (column * self.multicast[1] + across) * self.tiling.cols,
+            ((band * self.band.value + row) * self.multicast[0] + down) * self.tile[0],
+            (column * self.multicast[1] + across) * self.tile[1],
             tuple(batch),
-            part,
+            unit * self.sharers + across * self.multicast[0] + down,
             k_slice,
             self.short_steps + Int32(k_slice < self.long_slices),
         )

@@ -29,7 +29,8 @@ class Constants:
     shared_read_cycle: float = 0.00055
     step_overhead: float = 0.02
     load_row: float = 0.001
-    empty_row: float = 0.001
+    issue_row: float = 0.0005
+    empty_row: float = 0.002
     straddle: float = 0.1
     split_sector: float = 0.1
     l2_megabyte: float = 0.18
@@ -46,6 +47,7 @@ class Constants:
     dram_straddle: float = 0.03
     dram_reread: float = 0.5
     dram_write_megabyte: float = 0.3
+    write_split_sector: float = 0.3
     dram_partial_megabyte: float = 0.1
     dram_sharpness: float = 6.0
     first_touch: float = 0.1
@@ -83,6 +85,7 @@ class Shape:
     out_itemsize: float
     out_row_major: bool
     out_strided: bool
+    out_alignment: float
 
 
 class Configs:
@@ -135,6 +138,7 @@ def microseconds(shape: Shape, configs: Configs, global_split: Array, c: Constan
     steps = np.ceil(shape.k / (configs.depth * configs.cluster_split * global_split))
     split = global_split > 1
     itemsize = np.where(split, 4, shape.out_itemsize)
+    partial_sectors = 1 + c.write_split_sector * (~split & (shape.out_alignment < 32))
     out_megabytes = shape.batch * shape.m * shape.n * 1e-6 * itemsize * global_split
     reads = _dram_megabytes(shape, configs, global_split, c)
     rate = c.dram_megabyte * (1 + SPAN / configs.depth * c.dram_short_rows)
@@ -151,7 +155,7 @@ def microseconds(shape: Shape, configs: Configs, global_split: Array, c: Constan
         c.pingpong_exposure * store + np.maximum(0, store - multiply[0]),
         c.tile_overhead + exposure * store + (configs.cluster_split > 1) * c.latency,
     )
-    writes = out_megabytes * np.where(split, c.dram_partial_megabyte, c.dram_write_megabyte)
+    writes = out_megabytes * np.where(split, c.dram_partial_megabyte, c.dram_write_megabyte) * partial_sectors
     waves = full_waves * _smooth_max(c.dram_sharpness, multiply[0] + between, share[0] * (rate * reads + writes))
     waves = waves + _smooth_max(c.dram_sharpness, multiply[1], share[1] * rate * reads)
 
@@ -159,7 +163,7 @@ def microseconds(shape: Shape, configs: Configs, global_split: Array, c: Constan
     roomy = (configs.two_fit & (steps * (full_waves + 1) <= configs.paired_stages)) | (2 * blocks <= configs.sm_count)
     start = c.launch + c.cluster_launch * np.log2(configs.cluster) + c.crowded_launch * ~roomy
     start = start + c.first_touch * np.minimum(share[0] * reads, 4)
-    end = store + c.store_megabyte * share[1] * out_megabytes
+    end = store + c.store_megabyte * share[1] * out_megabytes * partial_sectors
     return start + waves + end + split * (c.reduce + c.reduce_megabyte * out_megabytes + c.reduce_part * global_split)
 
 
@@ -176,7 +180,8 @@ def _step(shape: Shape, configs: Configs, active: Array, missed_megabytes: Array
     wave_across = np.clip(active / configs.cluster_split / wave_down, configs.across, tiles_across)
     narrow = np.where(np.where(configs.swap, shape.a_k_major, shape.b_k_major), 1, SPAN / configs.col_width)
     alignments = configs.oriented(shape.a_alignment, shape.b_alignment)
-    filled = np.minimum(shape.k, depth) / SPAN
+    filled = shape.k / np.ceil(shape.k / depth) / SPAN
+    padding = depth / SPAN - filled
     tma, l2 = c.step_overhead + 0 * mma, c.l2_miss_megabyte * missed_megabytes
     for side, extent, tiles, pieces, alignment, multicast, readers in (
         (rows, height, tiles_down, 1, alignments[0], configs.across, wave_across),
@@ -184,8 +189,8 @@ def _step(shape: Shape, configs: Configs, active: Array, missed_megabytes: Array
     ):
         real = np.minimum(side, extent) * filled
         straddles, splits = alignment < 128, alignment < 32
-        tma += pieces * c.load_row * real * (1 + c.straddle * straddles + c.split_sector * splits)
-        tma += pieces * c.empty_row * (side * depth / SPAN - real)
+        row = c.load_row * (1 + c.straddle * straddles + c.split_sector * splits) + c.issue_row * pieces / multicast
+        tma += real * row + c.empty_row * np.minimum(side, extent) * padding
         # Requests for one line that arrive together are merged on the way to L2, until they crowd its one slice.
         repeats = np.log2(np.maximum(readers / multicast, 1))
         merged = 1 / (1 + c.l2_merging * repeats) + c.l2_crowding * np.maximum(repeats - 4, 0)
@@ -199,13 +204,13 @@ def _store(shape: Shape, configs: Configs, itemsize: Array, split: NDArray[np.bo
     """From a tile's last multiply to its last store."""
     subtiles = configs.warpgroup_rows / 64 * np.ceil(configs.cols * itemsize / 128)
     kilobytes = configs.rows * configs.cols / 1024
-    transposed = configs.swap == (split | shape.out_row_major)
+    transposed = ~split & (configs.swap == shape.out_row_major)
     write = c.store_kilobyte * kilobytes * itemsize * (1 + c.transposed_store * transposed) / configs.cluster_split
     strided = c.strided_store * (~split & shape.out_strided) * configs.warpgroup_rows * configs.cols / 4096
     senders = configs.cluster_split - 1
     sent = 4 * kilobytes * senders / configs.cluster_split
     exchange = (senders > 0) * c.exchange + c.exchange_kilobyte * sent + c.exchange_sender * senders * subtiles
-    return c.store_subtile * subtiles + write + strided + exchange
+    return c.store_subtile * subtiles * ~split + write + strided + exchange
 
 
 def _dram_megabytes(shape: Shape, configs: Configs, global_split: Array, c: Constants) -> Array:

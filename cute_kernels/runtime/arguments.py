@@ -30,6 +30,14 @@ class Address:
     alignment: int
 
 
+@dataclass(frozen=True)
+class SmallerBox:
+    """A kernel argument that arrives looking like `map` but moves only `box`, whose sides are run-time values."""
+
+    map: TensorMap
+    box: tuple[int, ...]
+
+
 @dataclass
 class Numbers:
     """The run-time side of a launch. `values[i]` for `i` in `pointers` is a byte offset into `sources[pointers[i]]`."""
@@ -71,7 +79,11 @@ class Scalar:
 
     def parameters(self, numbers: Iterator[int]) -> list[Any]:
         number = next(numbers)
-        return [struct.unpack("d", struct.pack("q", number))[0] if self.dtype.is_float else number]
+        if not self.dtype.is_float:
+            return [number]
+        (value,) = struct.unpack("d", struct.pack("q", number))
+        half = {cutlass.Float16: torch.float16, cutlass.BFloat16: torch.bfloat16}.get(self.dtype)
+        return [value if half is None else torch.tensor(value, dtype=half).view(torch.int16).numpy().tobytes()]
 
 
 @dataclass(frozen=True)
@@ -130,6 +142,19 @@ class Map:
 
 
 @dataclass(frozen=True)
+class ResizedMap:
+    map: Map
+
+    def traced(self, numbers: Iterator[Int64]) -> TensorMap:
+        (resized,) = self.parameters(numbers)
+        return dataclasses.replace(resized.encoded(), box=dict(self.map.fields)["box"])
+
+    def parameters(self, numbers: Iterator[int]) -> list[Any]:
+        (map,) = self.map.parameters(numbers)
+        return [dataclasses.replace(map, box=tuple(next(numbers) for _ in map.box))]
+
+
+@dataclass(frozen=True)
 class Group:
     """A tuple, list, named tuple or dataclass of arguments."""
 
@@ -174,6 +199,10 @@ def _split(name: str, value: Any, hint: Any, numbers: Numbers) -> Any:
         numbers.add_address(value)
         numbers.values += [*value.shape, *value.strides[1:]]
         return Map(tuple((key, getattr(value, key)) for key in _MAP_FIELDS), len(value.shape))
+    if isinstance(value, SmallerBox):
+        form = ResizedMap(_split(name, value.map, hint, numbers))
+        numbers.values += value.box
+        return form
     if isinstance(value, Address):
         numbers.add_address(value.view)
         return Pointer(value.view.dtype, value.alignment)

@@ -1,6 +1,7 @@
 """Checks of tensor arguments that every op shares."""
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
 from primitives import View
 
@@ -10,6 +11,8 @@ def check_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...]) -> N
         raise TypeError(f"{name} is a {type(value).__name__}; pass a torch.Tensor")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} is a nested or {value.layout} tensor; pass a dense one")
+    if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not is_fake(value):
+        raise TypeError(f"{name} is a {type(value).__name__}, which has no memory of its own; pass a plain tensor")
     if value.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {value.dtype}; convert it to {' or '.join(map(str, dtypes))}")
     if value.is_neg():

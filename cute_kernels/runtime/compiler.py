@@ -18,6 +18,7 @@ from cutlass import Int32, Int64, Uint8
 from cute_kernels.runtime import cache
 from cute_kernels.runtime.arguments import Group
 from cute_kernels.runtime.device import Dim3
+from cute_kernels.runtime.parameters import keep_parameters
 from primitives import debug
 
 # The DSL keeps its compile state in globals: parallel compiles raise or return each other's kernels.
@@ -110,7 +111,7 @@ def _load_or_compile(program: Program, arch: str, simulated: bool) -> Compiled:
         look_up(module.operation.get_asm(enable_debug_info=simulated), program.number_count, program.tensor_count)
 
     # Our own kernels are known by their source. Other code can depend on anything, so it is known by its trace.
-    ours = program.kernel.__module__.startswith("cute_kernels.")
+    ours = str(program.kernel.__module__).startswith("cute_kernels.")
     try:
         if ours:
             program.kernel.set_name_prefix(
@@ -130,6 +131,11 @@ def _load_or_compile(program: Program, arch: str, simulated: bool) -> Compiled:
 
 
 def _compile(program: Program, arch: str, simulated: bool, after_trace: Callable[..., None] | None) -> Compiled:
+    try:
+        inspect.getsource(program.kernel)
+    except OSError:
+        name = program.kernel.__name__
+        raise ValueError(f"the DSL cannot read the source of {name}; define it in a file or a notebook cell") from None
     anchor = cute.runtime.make_fake_tensor(Uint8, (cute.sym_int32(),), (cute.sym_int64(),))
     args = (
         anchor,
@@ -144,7 +150,7 @@ def _compile(program: Program, arch: str, simulated: bool, after_trace: Callable
             *args,
             options=options + " --generate-line-info" * simulated,
             no_jit_engine=True,
-            trace_finalize_hooks=after_trace,
+            trace_finalize_hooks=[keep_parameters] * simulated + [after_trace] * (after_trace is not None),
         )
         ptx = result.__ptx__.rstrip("\0")
         if simulated:

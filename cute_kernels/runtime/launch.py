@@ -120,7 +120,7 @@ class Prepared:
 
 
 def _dim3(name: str, dims: Dims) -> Dim3:
-    sizes = (dims,) if isinstance(dims, int) else tuple(dims)
+    sizes = tuple(dims) if isinstance(dims, Sequence) else (dims,)
     if not 1 <= len(sizes) <= 3 or not all(isinstance(size, int) for size in sizes):
         raise TypeError(f"{name} is {dims!r}; pass an int or up to three of them")
     x, y, z = (*sizes, 1, 1)[:3]

@@ -10,7 +10,10 @@ from cute_kernels.runtime.launch import Launch, Placeholder
 
 
 class LaunchSequence:
-    """`launches` on the tensors that stand behind `arguments`, and on `buffers` (with their bytes) of their own."""
+    """`launches` on the tensors that stand behind `arguments`, and on `buffers` (with their bytes) of their own.
+
+    A placeholder that is in neither stands for memory that the kernel will not touch, and gets the first argument.
+    """
 
     def __init__(
         self,
@@ -20,7 +23,7 @@ class LaunchSequence:
         device: Device,
     ) -> None:
         slots = {placeholder: i for i, placeholder in enumerate([*arguments, *buffers])}
-        self.steps = [(launch.prepare(device), [slots[tensor] for tensor in launch.tensors]) for launch in launches]
+        self.steps = [(launch.prepare(device), [slots.get(t, 0) for t in launch.tensors]) for launch in launches]
         self._buffer_bytes = list(buffers.values())
         self._buffer_device = "cpu" if device.anchor is None else device.anchor.device
         # One launch on a GPU, the usual case, can skip `run`: `native(*pick(addresses))`.

@@ -40,8 +40,12 @@ def test_the_switch_selects_the_code_and_off_leaves_the_bare_instructions(monkey
     with debug.checks():
         assert "trap" in emitted()
     assert emitted() == bare
+
+
+def test_the_environment_turns_the_switch_on(monkeypatch):
     monkeypatch.setenv("CUTE_KERNELS_DEBUG", "1")
-    assert "trap" in emitted()
+    command = [sys.executable, "-c", "from primitives import debug; print(debug.enabled())"]
+    assert subprocess.run(command, check=True, capture_output=True, text=True).stdout == "True\n"
 
 
 def test_a_correct_kernel_passes_the_checks(backend):

@@ -1,0 +1,66 @@
+"""Check and time cases beside their peers."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from cute_kernels.bench import timing
+from cute_kernels.bench.case import Case, floor, h100_floor
+
+OURS = "ours"
+
+
+@dataclass(frozen=True)
+class Row:
+    """One case's microseconds per call."""
+
+    name: str
+    ours: float
+    peers: dict[str, float]
+    floor: float | None
+
+
+def progress(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def run(cases: Sequence[Case], peers: Sequence[str], interface: str) -> list[Row]:
+    """Time each case through `interface`: "graph", "eager" or "compile"."""
+    if any(peer.startswith("quack") for peer in peers):
+        # Importing quack changes the DSL for the whole process, so our kernels are compiled before that.
+        progress("compiling")
+        for case in cases:
+            case.ours(*case.inputs()[0])
+    rows = []
+    for i, case in enumerate(cases):
+        progress(f"[{i + 1}/{len(cases)}] {case.name}")
+        rows.append(_measure(case, peers, interface))
+        torch.cuda.empty_cache()
+    return rows
+
+
+def _measure(case: Case, peers: Sequence[str], interface: str) -> Row:
+    sets = case.inputs()
+    if interface == "compile" or "compiled" in peers:
+        torch.compiler.reset()
+    contenders: dict[str, Callable[..., Any]] = {OURS: _through(interface, case.ours)}
+    case.check(contenders[OURS], sets[0], ours=True)
+    for name in peers:
+        try:
+            if (peer := case.peer(name)) is not None:
+                peer = _through(interface, peer) if name == "torch" else peer
+                case.check(peer, sets[0], ours=False)
+                contenders[name] = peer
+        except Exception as error:
+            progress(f"  {name} is left out: {type(error).__name__}: {str(error)[:200]}")
+    times = timing.compare(contenders, sets, h100_floor(case), graphs=interface == "graph")
+    return Row(case.name, times.pop(OURS), times, floor(case))
+
+
+def _through(interface: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    if interface != "compile":
+        return function
+    return torch.compile(lambda *inputs: function(*inputs), fullgraph=True, dynamic=False)

@@ -1,0 +1,86 @@
+"""The checks of a call to `ck.gemm`, and what calls with the same layouts share."""
+
+import torch
+from torch import Tensor
+
+from cute_kernels.gemm import shapes
+from cute_kernels.gemm.config import GemmConfig
+from cute_kernels.gemm.plan import Planner
+from cute_kernels.runtime import checks, plans
+from cute_kernels.runtime.device import device_of
+from cute_kernels.runtime.launch import Placeholder
+from cute_kernels.runtime.sequence import LaunchSequence
+
+_INPUT_TYPES = (torch.bfloat16, torch.float16)
+_OUTPUT_TYPES = (*_INPUT_TYPES, torch.float32)
+
+
+def check(
+    a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, out_dtype: torch.dtype | None, config: object
+) -> tuple[tuple[int, ...], torch.dtype]:
+    """Refuse what `gemm` does not take, and return the shape and type of the result."""
+    checks.check_tensor("a", a, _INPUT_TYPES)
+    checks.check_tensor("b", b, (a.dtype,))
+    shape = shapes.result_shape(a.shape, b.shape)
+    if out_dtype not in (None, *_OUTPUT_TYPES):
+        raise TypeError(f"out_dtype is {out_dtype!r}; use one of {_OUTPUT_TYPES}")
+    if bias is not None:
+        checks.check_tensor("bias", bias, _OUTPUT_TYPES)
+        columns = b.shape[-1] if b.ndim > 1 else 1
+        if bias.shape != (columns,):
+            raise ValueError(f"bias has shape {tuple(bias.shape)}; pass a vector of {columns} elements, one per column")
+    if out is not None:
+        checks.check_tensor("out", out, _OUTPUT_TYPES if out_dtype is None else (out_dtype,))
+        if out.shape != shape:
+            raise ValueError(f"out has shape {tuple(out.shape)}; pass a tensor of the result's shape, {shape}")
+    if config is not None and not isinstance(config, GemmConfig):
+        raise TypeError(f"config is {config!r}; pass a ck.GemmConfig or None")
+    return shape, out_dtype or (a.dtype if out is None else out.dtype)
+
+
+class Call:
+    """The launches for all calls with the same shapes, layouts and options. They run on `(a, b, out, bias)`."""
+
+    def __init__(
+        self,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None,
+        out: Tensor | None,
+        out_dtype: torch.dtype | None,
+        config: GemmConfig | None,
+    ) -> None:
+        shape, dtype = check(a, b, bias, out, out_dtype, config)
+        self._device, self._config = device_of(a=a, b=b, bias=bias, out=out), config
+        if self._device.arch != "sm_90a":
+            raise ValueError(f"a is on a GPU of architecture {self._device.arch}; ck.gemm supports sm_90a (Hopper)")
+        self.allocate = plans.allocator(shape, dtype, a.device)
+        self._a, self._b = plans.placeholder_view(a), plans.placeholder_view(b)
+        self._out = plans.fresh_view(shape, dtype) if out is None else plans.placeholder_view(out)
+        self._bias = None if bias is None else plans.placeholder_view(bias)
+        checks.check_writable("out", self._out)
+        self._views = (self._a, self._b, self._out, self._bias)
+        self._spans = [0 if view is None else checks.span(view) for view in self._views]
+        self.launches = self._plan(False, False)
+        self._by_overlap = {(False, False): self.launches}
+
+    def _plan(self, copy_a: bool, copy_b: bool) -> LaunchSequence:
+        planner = Planner(self._device, self._config, [self._a.source] * copy_a + [self._b.source] * copy_b)
+        if 0 not in self._out.shape:
+            for problem in shapes.problems(self._a, self._b, self._out, self._bias):
+                planner.add(problem)
+        arguments = [Placeholder() if view is None else view.source for view in self._views]
+        return LaunchSequence(planner.copies + planner.products, arguments, planner.buffers, self._device)
+
+    def launches_into(self, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> LaunchSequence:
+        """The launches for a caller's `out`: an operand whose memory it may overlap is copied first."""
+        if out.requires_grad:
+            checks.refuse_gradients("ck.gemm", out=out)
+        start, (a_size, b_size, size, bias_size) = out.data_ptr(), self._spans
+        if bias is not None and -bias_size < bias.data_ptr() - start < size:
+            raise ValueError("bias lies within the memory of out, which would overwrite it; pass bias.clone()")
+        overlap = (-a_size < a.data_ptr() - start < size, -b_size < b.data_ptr() - start < size)
+        if overlap not in self._by_overlap:
+            self._by_overlap[overlap] = self._plan(*overlap)
+        torch.autograd.graph.increment_version(out)
+        return self._by_overlap[overlap]

@@ -1,0 +1,110 @@
+"""Split-K across clusters: each part goes to global memory, and a second kernel adds the parts in a fixed order.
+
+A part is stored as the accumulators are held, so that every warp writes whole lines: by tile, then by warp, then in
+quads of 4 floats for each of the 32 lanes. The second kernel finds each quad's place in the output.
+"""
+
+import math
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32, Int64
+
+from cute_kernels.gemm.config import Tiling
+from cute_kernels.gemm.epilogue import ROWS, Bias, Subtile
+from cute_kernels.gemm.problem import Problem
+from cute_kernels.gemm.scheduler import Scheduler
+from cute_kernels.indexing import Divisor, offset, unravel
+from cute_kernels.runtime.arguments import Address
+from cute_kernels.runtime.launch import Launch, Placeholder
+from primitives import View, grid, memory, threads
+
+_QUAD = 32 * 4
+_LINE_BYTES = 128
+_LINE_LANES = _LINE_BYTES // 16
+
+
+@dataclass(frozen=True)
+class GlobalSum:
+    """The buffer for `parts` parts. With one part it is unused, and the tiles go straight to the output."""
+
+    start: cute.Pointer
+    parts: Int32
+
+    @staticmethod
+    def of(buffer: Placeholder, parts: int) -> "GlobalSum":
+        return GlobalSum(Address(View(0, Float32, (), (), buffer), _LINE_BYTES), parts)
+
+    @staticmethod
+    def nbytes(scheduler: Scheduler) -> int:
+        return 4 * scheduler.units * scheduler.sharers * math.prod(scheduler.tile)
+
+    def store(self, sums: cute.TensorSSA, subtile: Subtile, tiling: Tiling, slot: Int32, warp: Int32) -> None:
+        """Write a subtile of the tile with this `Work.slot`. `warp` counts among the warps that share the tile."""
+        quad = (
+            Int64(slot) * (tiling.rows * tiling.cols // _QUAD) + warp * (tiling.accumulators // 4) + subtile.start // 4
+        )
+        layout = cute.make_layout((4, subtile.width // 8), stride=(1, _QUAD))
+        cute.make_tensor(self.lane_start(quad), layout).store(sums.reshape(layout.shape))
+
+    def lane_start(self, quad: Int64) -> cute.Pointer:
+        return self.start + cute.assume(quad * _QUAD + 4 * threads.lane_index(), divby=4)
+
+
+@dataclass(frozen=True)
+class Output:
+    """The output in the kernel's orientation, and how a tile's quads are numbered.
+
+    From the slowest: the tile's place in its cluster, the warpgroup, its warp, its block of 64 rows, and 8 columns.
+    """
+
+    start: cute.Pointer
+    strides: tuple[Int64, ...]
+    sizes: tuple[Int32, Int32]
+    quads: tuple[Divisor, ...]
+    part_quads: Int32
+
+
+@cute.kernel
+def sum_parts(scheduler: Scheduler, sums: GlobalSum, bias: Bias | None, out: Output) -> None:
+    lane, quad = threads.lane_index(), cute.arch.block_idx()[0] * 4 + threads.warp_index()
+    unit, across, down, warpgroup, warp, block, group = unravel(quad, out.quads)
+    work = scheduler.work(unit, (down, across, Int32(0)))
+    row = work.row + (warpgroup * out.quads[-2].value + block) * 64 + warp * ROWS + (lane >> 2)
+    col = work.col + group * 8 + (lane & 3) * 2
+    grid.wait_for_previous()
+    grid.launch_dependents()
+
+    total = cute.full((4,), 0, Float32)
+    if (row < out.sizes[0]) & (col < out.sizes[1]):
+        for part in cutlass.range(sums.parts, unroll=16):
+            start = sums.lane_start(Int64(part) * out.part_quads + quad)
+            total = total + cute.make_tensor(start, cute.make_layout((4,))).load()
+    for i in cutlass.range_constexpr(4):
+        at, value = (row + i // 2 * 8, col + i % 2), total[i]
+        if cutlass.const_expr(bias is not None):
+            assert bias is not None
+            value += Float32(bias.at(at[0 if bias.along_rows else 1]))
+        inside = (at[0] < out.sizes[0]) & (at[1] < out.sizes[1])
+        memory.store_if(inside, out.start + offset((*work.batch, *at), out.strides), value.to(out.start.dtype))
+
+    # The parts are dead now. Dropping their lines saves writing them out to memory.
+    threads.sync_warp()
+    for part in cutlass.range(lane & (_LINE_LANES - 1), sums.parts, _LINE_LANES, unroll=1):
+        line = (Int64(part) * out.part_quads + quad) * _QUAD + 4 * (lane & -_LINE_LANES)
+        memory.discard(sums.start + cute.assume(line, divby=_LINE_BYTES // 4))
+
+
+def launch(problem: Problem, tiling: Tiling, scheduler: Scheduler, sums: GlobalSum) -> Launch:
+    """Add up `sums`, with the bias, into the output. With no parts, this is the product for K = 0."""
+    out, (height, width) = problem.out, scheduler.multicast
+    sizes = (width, height, tiling.rows // tiling.warpgroup_rows, 4, tiling.warpgroup_rows // 64, tiling.cols // 8)
+    quads = scheduler.units // max(sums.parts, 1) * math.prod(sizes)
+    if quads >= 2**31:
+        raise ValueError(
+            f"the output has shape {out.shape}; with K = 0 or a global split, keep it below 2**37 elements"
+        )
+    strides = tuple(map(Int64, out.strides))
+    output = Output(Address(out, out.itemsize), strides, out.shape[-2:], tuple(map(Divisor.of, sizes)), quads)
+    return Launch(sum_parts, scheduler, sums, Bias.of(problem), output, grid=quads // 4, block=128, dependent=True)

@@ -1,0 +1,152 @@
+"""The warps of the Hopper kernel that multiply and store, in each of the three schedules."""
+
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Constexpr, Float32, Int32
+
+from cute_kernels.gemm.cluster_sum import ClusterSum
+from cute_kernels.gemm.config import Tiling
+from cute_kernels.gemm.epilogue import ROWS, Corner, Epilogue, Subtile, subtiles
+from cute_kernels.gemm.global_sum import GlobalSum
+from cute_kernels.gemm.pipeline import Pipeline
+from cute_kernels.gemm.scheduler import Scheduler, Work
+from primitives import grid, threads, wgmma
+from primitives.ring import Cursor, Ring
+
+_TURN_BARRIER = 1
+
+
+@dataclass(frozen=True)
+class Consumer:
+    """One warp of the warpgroups that multiply and store."""
+
+    tiling: Constexpr[Tiling]
+    scheduler: Scheduler
+    pipeline: Pipeline
+    epilogue: Epilogue
+    cluster_sum: ClusterSum | None
+    global_sum: GlobalSum
+    warp: Int32
+
+    @property
+    def subtiles(self) -> list[Subtile]:
+        return subtiles(self.tiling.warpgroup_rows, self.tiling.cols, self.epilogue.dtype.width // 8)
+
+    @property
+    def share(self) -> Int32 | int:
+        """Which of a tile's runs of rows is this warpgroup's."""
+        return self.warp >> 2 if self.tiling.warpgroup_rows < self.tiling.rows else 0
+
+    def corner(self, work: Work) -> Corner:
+        row = work.row + self.share * self.tiling.warpgroup_rows + (self.warp & 3) * ROWS
+        return Corner(row, work.col, work.batch)
+
+    def store(self, values: cute.Tensor, subtile: Subtile, corner: Corner) -> None:
+        self.epilogue.store(subtile.of(values), subtile, len(self.subtiles), corner, self.warp)
+
+    def store_part(self, sums: cute.TensorSSA, subtile: Subtile, slot: Int32) -> None:
+        self.global_sum.store(sums, subtile, self.tiling, slot, 4 * self.share + (self.warp & 3))
+
+    def release(self, stage: Int32, when: cutlass.Boolean | bool = True) -> None:
+        """Tell the producer of every block that loads for this one, a lane each."""
+        lane, sharers = threads.lane_index(), self.scheduler.sharers
+        block = self.scheduler.position()[2] * sharers + cutlass.min(lane, sharers - 1)
+        self.pipeline.ring.release(stage, block=block, when=(lane < sharers) & when)
+
+    @cute.jit
+    def run(self) -> None:
+        scheduler, tiling = self.scheduler, self.tiling
+        pingpong = tiling.schedule == "pingpong"
+        overlapped = tiling.schedule == "overlapped" and self.epilogue.dtype.width == 16
+        acc = cute.make_rmem_tensor(tiling.accumulators, Float32)
+        values = cute.make_rmem_tensor(tiling.accumulators, self.epilogue.dtype)
+        first, stride, cursor = scheduler.first_unit(), scheduler.clusters, Ring.start()
+        if cutlass.const_expr(pingpong):
+            first, stride = first + (self.warp >> 2) * stride, 2 * stride
+        work = scheduler.work(first)
+        held, whole = self.corner(work), self.global_sum.parts == 1
+        grid.wait_for_previous()
+
+        unit = first
+        while unit < scheduler.units:
+            corner, slot, stage = self.corner(work), work.slot, cursor.stage
+            fetched = self.epilogue.fetch(corner, tiling.warpgroup_rows, tiling.cols)
+            if cutlass.const_expr(pingpong):
+                cursor = self.wait_turn(unit, cursor)
+            for step in cutlass.range(work.steps, unroll=1):
+                self.multiply(acc, cursor, step > 0)
+                self.release(stage, step > 0)
+                stage, cursor = cursor.stage, self.pipeline.ring.next(cursor)
+                if cutlass.const_expr(overlapped):
+                    if (step < len(self.subtiles)) & (unit != first) & whole:
+                        self.store_some(values, held, step, work.steps)
+            if cutlass.const_expr(pingpong):
+                if unit + scheduler.clusters < scheduler.units:
+                    threads.arrive(_TURN_BARRIER + 1 - (self.warp >> 2), 256)
+            unit += stride
+            work, held = scheduler.work(unit), corner
+            wgmma.wait(0, acc)
+            self.release(stage)
+            if cutlass.const_expr(self.cluster_sum is not None):
+                self.sum_and_store(acc, values, fetched, corner, slot)
+            elif whole:
+                for subtile in self.subtiles:
+                    subtile.of(values).store(self.epilogue.finish(subtile.of(acc).load(), fetched, subtile))
+                    if cutlass.const_expr(not overlapped):
+                        self.store(values, subtile, corner)
+            else:
+                for subtile in self.subtiles:
+                    self.store_part(subtile.of(acc).load(), subtile, slot)
+
+        if cutlass.const_expr(overlapped):
+            if whole:
+                for subtile in self.subtiles:
+                    self.store(values, subtile, held)
+        self.epilogue.drain()
+
+    def multiply(self, acc: cute.Tensor, cursor: Cursor, accumulate: cutlass.Boolean) -> None:
+        """Start one step's multiplies, and wait for those of the step before."""
+        a_stage, b_stage = self.pipeline.stage(cursor.stage)
+        a = self.pipeline.a.tile(a_stage, self.tiling.warpgroup_rows, self.share)
+        b = self.pipeline.b.tile(b_stage, self.tiling.cols)
+        self.pipeline.ring.wait_full(cursor)
+        wgmma.fence()
+        wgmma.mma(acc, a, b, accumulate=accumulate)
+        wgmma.commit()
+        wgmma.wait(1)
+
+    @cute.jit
+    def wait_turn(self, unit: Int32, cursor: Cursor) -> Cursor:
+        """Ping-pong: let the other warpgroup start all the steps of the unit before this one."""
+        if unit >= self.scheduler.clusters:
+            cursor = self.pipeline.skip(cursor, self.scheduler.work(unit - self.scheduler.clusters).steps)
+            threads.sync(_TURN_BARRIER + (self.warp >> 2), 256)
+        return cursor
+
+    @cute.jit
+    def store_some(self, values: cute.Tensor, corner: Corner, step: Int32, steps: Int32) -> None:
+        """Overlapped: store one subtile of the previous tile in each step, and all that are left in the last."""
+        for subtile in self.subtiles:
+            if step == cutlass.min(steps - 1, subtile.index):
+                self.store(values, subtile, corner)
+
+    @cute.jit
+    def sum_and_store(
+        self, acc: cute.Tensor, values: cute.Tensor, fetched: list[Float32], corner: Corner, slot: Int32
+    ) -> None:
+        cluster_sum = self.cluster_sum
+        assert cluster_sum is not None
+        if cluster_sum.splits.value > 1:
+            cluster_sum.exchange(acc, self.subtiles, self.warp, self.scheduler.sharers)
+        for subtile in self.subtiles:
+            if cluster_sum.owns(subtile, self.warp):
+                sums = cluster_sum.total(subtile.of(acc).load(), subtile, self.warp)
+                if self.global_sum.parts == 1:
+                    subtile.of(values).store(self.epilogue.finish(sums, fetched, subtile))
+                    self.store(values, subtile, corner)
+                else:
+                    self.store_part(sums, subtile, slot)
+            else:
+                self.epilogue.skip()

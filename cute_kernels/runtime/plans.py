@@ -1,0 +1,71 @@
+"""What every op needs to plan a call once for each layout of its tensors, and to repeat it cheaply."""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+
+from cute_kernels.runtime.device import simulator
+from cute_kernels.runtime.launch import Placeholder
+from primitives import debug
+from primitives.view import View, element_type
+
+Plan = TypeVar("Plan")
+
+_MAX_PLANS = 16384
+
+
+def layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """All that a plan may assume of a tensor."""
+    return (
+        type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15,
+        tensor.is_neg(),
+    )  # fmt: skip
+
+
+def mode() -> Hashable:
+    """The settings outside a call's arguments that a plan depends on."""
+    active = simulator.get()
+    return debug.timeout() if active is None else (active.arch, active.sm_count, debug.timeout())
+
+
+def remember(plans: dict[Any, Plan], key: Hashable, plan: Plan) -> Plan:
+    """Add a plan to an op's cache, which starts afresh when it is full. The compiled kernels stay."""
+    if len(plans) >= _MAX_PLANS:
+        plans.clear()
+    plans[key] = plan
+    return plan
+
+
+def placeholder_view(tensor: torch.Tensor) -> View:
+    """A view of any tensor with this one's `layout`."""
+    misalignment = tensor.data_ptr() & 15
+    return replace(View.of(tensor), address=misalignment, source=Placeholder(misalignment))
+
+
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    strides = [1]
+    for size in reversed(shape[1:]):
+        strides.insert(0, strides[0] * max(size, 1))
+    return tuple(strides[: len(shape)])
+
+
+def fresh_view(shape: tuple[int, ...], dtype: torch.dtype) -> View:
+    """A view of any result of `allocator` with this shape and type."""
+    return View(0, element_type(dtype), shape, contiguous_strides(shape), Placeholder())
+
+
+def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
+    """A function that returns a new contiguous tensor from torch's allocator."""
+    strides = contiguous_strides(shape)
+    anywhere = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    if device.type != "cuda":
+        return anywhere
+    # What torch.compile's code allocates with. It takes half the time, but only on the current device.
+    here = functools.partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, dtype)  # type: ignore[attr-defined]
+    if torch.cuda.device_count() == 1:
+        return here
+    current, index = torch._C._cuda_getDevice, device.index
+    return lambda: here() if current() == index else anywhere()

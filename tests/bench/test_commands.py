@@ -1,0 +1,67 @@
+"""`python -m cute_kernels demo` and `bench`."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+from cute_kernels.__main__ import main
+from cute_kernels.bench import gemm_cases, report
+from cute_kernels.bench.runner import Row
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["cute_kernels", *words])
+        main()
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_the_demo_says_when_it_simulates(command, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    text = command("demo")
+    assert "simulates" in text
+    assert "agrees with torch" in text
+
+
+def test_bench_explains_that_it_needs_a_gpu(command, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit, match="needs a CUDA GPU"):
+        command("bench")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")
+@pytest.mark.parametrize("interface", ["graph", "eager", "compile"])
+def test_bench_prints_json(command, interface):
+    result = json.loads(command("bench", "gemm 1024x1024x1024", "--peers", "torch", "--through", interface, "--json"))
+    assert [(row["name"], list(row["peers"])) for row in result["rows"]] == [("gemm 1024x1024x1024", ["torch"])]
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_a_wrong_result_is_not_timed(ours):
+    case, inputs = gemm_cases.GemmCase(8, 8, 64), (torch.randn(8, 64).bfloat16(), torch.randn(64, 8).bfloat16())
+    case.check(lambda a, b: a.float() @ b.float(), inputs, ours=ours)
+    with pytest.raises(AssertionError):
+        case.check(lambda a, b: a[:, 8:].float() @ b[8:].float(), inputs, ours=ours)
+
+
+def test_random_cases_follow_their_seed_and_ranges():
+    cases = gemm_cases.random_cases(200, 1)
+    assert cases == gemm_cases.random_cases(200, 1) != gemm_cases.random_cases(200, 2)
+    assert all(1 <= case.m <= 16384 for case in cases)
+    assert all(size in range(64, 16385, 8) for case in cases for size in (case.n, case.k))
+
+
+def test_the_table_gives_ratios_and_their_summary():
+    lines = report.table([Row("x", 2.0, {"torch": 8.0}, 1.0), Row("y", 4.0, {"torch": 4.0, "other": 2.0}, None)])
+    assert [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines.splitlines()[2:]] == [
+        ["x", "2.00", "4.00×", "", "50%"],
+        ["y", "4.00", "1.00×", "0.50×", ""],
+        ["geometric mean", "", "2.00×", "0.50×", ""],
+        ["worst", "", "1.00×", "0.50×", ""],
+    ]

@@ -1,0 +1,79 @@
+"""Hypothesis draws shapes, layouts and offsets; the cost model or a drawn launch picks the rest."""
+
+import pytest
+from hypothesis import strategies as st
+
+import cute_kernels as ck
+from cute_kernels.testing import assert_close, matmul_reference, random_values
+from cute_kernels.testing import strategies as cks
+from cute_kernels.testing.fixtures import fuzz
+from tests.gemm.support import BF16, FP16, FP32, plain, products
+
+pytestmark = pytest.mark.backends("sm_90a", sm_count=4)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize(("dtype", "out_dtype"), [(BF16, BF16), (FP16, FP16), (BF16, FP32), (FP16, BF16)], ids=str)
+@fuzz(simulated=8, gpu=150, data=st.data())
+def test_any_shape_and_layout(backend, dtype, out_dtype, bias, data):
+    largest, depth = (200, 300) if backend.simulated else (700, 1100)
+    data.draw(products(largest=largest, depth=depth, dtype=dtype, out_dtype=out_dtype, bias=bias)).check(backend.device)
+
+
+@pytest.mark.parametrize("part", range(2))
+@fuzz(simulated=6, gpu=100, data=st.data())
+def test_many_batch_dimensions(backend, part, data):
+    product = data.draw(products(largest=20, depth=70, dtype=BF16, out_dtype=BF16, bias=bool(part), batches=5))
+    product.check(backend.device)
+
+
+@st.composite
+def launches(draw, tiling):
+    multicast = draw(st.sampled_from([(1, 1), (2, 1), (1, 2), (2, 2), (3, 1), (1, 4), (4, 2)]))
+    most = 8 // (multicast[0] * multicast[1]) if tiling.sums_in_cluster else 1
+    return ck.GemmConfig(
+        tiling,
+        multicast,
+        cluster_split=draw(st.integers(1, most)),
+        global_split=draw(st.sampled_from([1, 1, 2, 5])),
+        stages=draw(st.sampled_from([32, 2, 3])),
+        band=draw(st.integers(1, 4)),
+        prefetch=draw(st.sampled_from([0, 1 << 16])),
+        evict_output=draw(st.booleans()),
+    )
+
+
+@pytest.mark.parametrize(
+    ("tiling", "majors", "out_dtype"),
+    [
+        (ck.Tiling(64, 8, 256, swap=True), "ntn", BF16),
+        (ck.Tiling(64, 24, 128), "nnt", FP32),
+        (ck.Tiling(64, 120), "ttn", BF16),
+        (ck.Tiling(128, 64, 128, swap=True), "tnn", FP32),
+        (ck.Tiling(128, 128), "ntn", BF16),
+        (ck.Tiling(192, 136), "ntt", BF16),
+        (ck.Tiling(256, 160), "tnn", FP16),
+        (ck.Tiling(128, 256, schedule="overlapped"), "nnn", BF16),
+        (ck.Tiling(256, 88, schedule="overlapped", swap=True), "ntn", FP16),
+        (ck.Tiling(128, 160, schedule="overlapped"), "ntn", FP32),
+        (ck.Tiling(128, 208, schedule="pingpong"), "ntn", BF16),
+        (ck.Tiling(64, 96, schedule="pingpong", swap=True), "tnt", FP32),
+    ],
+    ids=lambda value: f"{value.rows}x{value.cols}-{value.schedule}" if isinstance(value, ck.Tiling) else str(value),
+)
+@fuzz(simulated=5, gpu=80, data=st.data())
+def test_any_launch_of_a_tiling(backend, tiling, majors, out_dtype, data):
+    largest, depth = (600, 400) if backend.simulated else (3000, 1500)
+    m, n, k = (data.draw(cks.sizes(maximum=top)) for top in (largest, largest, depth))
+    plain(m, n, k, majors, bias=True, out_dtype=out_dtype).check(backend.device, data.draw(launches(tiling)))
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@fuzz(simulated=3, gpu=40, shape=cks.shapes(3, maximum=300), seed=cks.seeds())
+def test_random_values_are_within_the_error_bound(backend, dtype, shape, seed):
+    m, n, k = shape
+    a, b, bias = (
+        random_values(size, kind, device=backend.device, seed=seed + i)
+        for i, (size, kind) in enumerate([((m, 4 * k), dtype), ((4 * k, n), dtype), ((n,), FP32)])
+    )
+    assert_close(ck.gemm(a, b, bias=bias), matmul_reference(a, b).plus(bias))
