@@ -7,13 +7,15 @@ import inspect
 import shlex
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import Int32, Int64, Uint8
+from cutlass import AddressSpace, Int32, Int64, Uint8
+from cutlass._mlir import ir
+from cutlass._mlir.dialects import llvm, vector
 
 from cute_kernels.runtime import cache
 from cute_kernels.runtime.arguments import Group
@@ -45,7 +47,7 @@ class Program:
     tensor_count: int
     pointers: tuple[tuple[int, int], ...]
 
-    def unpack(self, numbers: Sequence[Any], addresses: Sequence[Any]) -> tuple[Any, Any, Any, Iterator[Any]]:
+    def unpack(self, numbers: Iterable[Any], addresses: Sequence[Any]) -> tuple[Any, Any, Any, Iterator[Any]]:
         """The grid, cluster, shared bytes and argument numbers of one launch, traced or plain."""
         values = list(numbers)
         for index, tensor in self.pointers:
@@ -62,7 +64,7 @@ class Compiled:
 
     @functools.cached_property
     def function(self) -> Callable[..., None]:
-        """The launcher: `function(anchor, numbers, *addresses)` runs on the anchor's device and current stream."""
+        """The launcher: `function(anchor, table, *addresses)` runs on the anchor's device and current stream."""
         assert self.binary is not None
         with _lock, tempfile.NamedTemporaryFile(suffix=".o") as file:
             file.write(self.binary)
@@ -139,7 +141,7 @@ def _compile(program: Program, arch: str, simulated: bool, after_trace: Callable
     anchor = cute.runtime.make_fake_tensor(Uint8, (cute.sym_int32(),), (cute.sym_int64(),))
     args = (
         anchor,
-        tuple(Int64(0) for _ in range(program.number_count)),
+        Int64(0),
         *(Int64(0) for _ in range(program.tensor_count)),
         cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True),
     )
@@ -160,10 +162,21 @@ def _compile(program: Program, arch: str, simulated: bool, after_trace: Callable
 
 
 def _launcher(program: Program) -> Any:
-    """The host function `(anchor, numbers, *addresses, stream)` that encodes the tensor maps and launches."""
+    """The host function `(anchor, table, *addresses, stream)` that encodes the tensor maps and launches.
 
-    def host(anchor: cute.Tensor, numbers: cute.Shape, *rest: Any) -> None:
+    `table` is the address of the numbers, as int64. As arguments, each would get its own type check, and those would
+    take a third of the compile time.
+    """
+
+    def host(anchor: cute.Tensor, table: Int64, *rest: Any) -> None:
         *addresses, stream = rest
+        loaded = cute.make_ptr(Int64, table, AddressSpace.generic).to_llvm_ptr()
+        numbers = map(
+            Int64,
+            vector.ToElementsOp(
+                llvm.load(ir.VectorType.get([program.number_count], Int64.mlir_type), loaded, alignment=8)
+            ).results,
+        )
         grid, cluster, shared_bytes, values = program.unpack(numbers, addresses)
         program.kernel(*program.arguments.traced(values)).launch(
             grid=[Int32(size) for size in grid],

@@ -1,5 +1,6 @@
 """One description of a launch, which runs on a GPU or in the simulator."""
 
+import ctypes
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import tvm_ffi
 
 from cute_kernels.runtime import arguments
 from cute_kernels.runtime.compiler import Compiled, Program, compile_program
@@ -91,7 +91,9 @@ class Launch:
             return Prepared(compiled, lambda *_: None, None)
         if device.anchor is None:
             return Prepared(compiled, partial(self._simulate, compiled.ptx, device), None)
-        native = partial(compiled.function, device.anchor, tvm_ffi.Shape(self._numbers))
+        table = (ctypes.c_int64 * len(self._numbers))(*self._numbers)
+        native = partial(compiled.function, device.anchor, ctypes.addressof(table))
+        vars(native)["table"] = table  # It must live as long as its address does.
         return Prepared(compiled, lambda *tensors: native(*[tensor.data_ptr() for tensor in tensors]), native)
 
     def _simulate(self, ptx: str, device: Device, *tensors: torch.Tensor) -> None:

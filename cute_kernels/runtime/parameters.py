@@ -23,10 +23,11 @@ def keep_parameters(_: Any, module: Any, __: Any) -> None:
     module.operation.walk(visit)
 
 
-def _as_number(argument: Any) -> Int64:
+def _as_number(argument: Any) -> Numeric:
     kind = str(getattr(argument, "value", argument).type)
     if kind.startswith("!cuda.tensor_map"):
         return dsl_maps.TensorMap(argument).get_ptr().toint()
     if kind.startswith("!cute"):
         return getattr(argument, "iterator", argument).toint()
-    return Int64(Numeric.from_mlir_type(argument.type)(argument))
+    number = Numeric.from_mlir_type(argument.type)(argument)
+    return number if number.width >= 32 else Int64(number)
