@@ -1,7 +1,7 @@
 """Dependent launch: a kernel that starts while the one before it in the stream is still running."""
 
 from primitives._asm import asm
-from primitives._define import SM90, primitive
+from primitives._define import SM75, SM90, primitive
 
 
 @primitive(SM90)
@@ -20,3 +20,11 @@ def launch_dependents() -> None:
     One thread of the block is enough. It says nothing about memory.
     """
     asm("griddepcontrol.launch_dependents;")
+
+
+@primitive(SM75)
+def follow_previous() -> None:
+    """`wait_for_previous` and then `launch_dependents`. Before sm_90, where no launch is dependent, it is nothing."""
+    if SM90.include_current():
+        wait_for_previous()
+        launch_dependents()

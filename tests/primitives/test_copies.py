@@ -187,6 +187,27 @@ def test_a_predicated_store(backend, dtype):
 
 
 @cute.kernel
+def keep_odd_rows(values, out, count: cutlass.Constexpr):
+    grid.follow_previous()
+    start = cute.assume(thread() * count, divby=count)
+    row = memory.load_if(thread() & 1 == 1, values.iterator + start, count)
+    memory.store_if(thread() < 100, out.iterator + start, row, policy=cache.policy("evict_first"))
+
+
+@pytest.mark.backends("sm_80")
+@pytest.mark.parametrize(
+    ("dtype", "count"), [(torch.int8, 1), (torch.int8, 2), (torch.float16, 1), (torch.float16, 8), (torch.float64, 1)]
+)
+def test_predicated_vectors(backend, dtype, count):
+    values = random_values((128, count), dtype, device=backend.device)
+    out = Guarded((100 * count,), dtype, device=backend.device)
+    run(keep_odd_rows, values.flatten(), out.tensor, count)
+    values[::2] = 0
+    assert_equal(out.tensor.view(100, count), values[:100])
+    out.check()
+
+
+@cute.kernel
 def running_sums(source, out, stages):
     """A producer warp feeds rows through a ring to a consumer warp."""
     ring, cursor, total = Ring.at(smem.dynamic(), stages), Ring.start(), Int32(0)
