@@ -3,7 +3,8 @@
 from cute_kernels import sim
 from cute_kernels.gemm.api import gemm
 from cute_kernels.gemm.config import GemmConfig, Tiling
+from cute_kernels.movement.api import gather_rows, permute, scatter_add_rows
 from cute_kernels.runtime.launch import Launch
 from cute_kernels.sim import simulate
 
-__all__ = ["GemmConfig", "Launch", "Tiling", "gemm", "sim", "simulate"]
+__all__ = ["GemmConfig", "Launch", "Tiling", "gather_rows", "gemm", "permute", "scatter_add_rows", "sim", "simulate"]

@@ -23,7 +23,8 @@ def input_sets(shapes: Sequence[tuple[int, ...]], dtype: torch.dtype) -> list[In
     sizes = [ceil_div(math.prod(shape), 256) * 256 for shape in shapes]
     l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
     count = max(2, 3 * l2_bytes // (sum(sizes) * dtype.itemsize) + 1)
-    pools = [torch.randn(count, size, dtype=dtype, device="cuda") for size in sizes]
+    drawn = torch.bfloat16 if dtype.itemsize == 1 else dtype
+    pools = [torch.randn(count, size, dtype=drawn, device="cuda").to(dtype) for size in sizes]
     columns = [pool[:, : math.prod(shape)].unflatten(1, shape) for pool, shape in zip(pools, shapes, strict=True)]
     return list(zip(*(column.unbind() for column in columns), strict=True))
 

@@ -15,3 +15,8 @@ def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> 
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"cute_kernels::{name}", fake, lib=_library)
     return getattr(torch.ops.cute_kernels, name).default
+
+
+def differentiate(operator: Any, keep: Callable[..., None], backward: Callable[..., Any]) -> None:
+    """Give an operator a backward pass: `backward(ctx, gradient)`, after `keep(ctx, inputs, output)`."""
+    torch.library.register_autograd(operator, backward, setup_context=keep, lib=_library)

@@ -1,0 +1,1 @@
+"""Permutation, row gather and row scatter-add."""

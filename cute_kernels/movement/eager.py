@@ -1,0 +1,100 @@
+"""Run each op on real tensors, without autograd, planning it at the first call with its layouts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cute_kernels.movement import calls
+from cute_kernels.runtime.plans import layout, mode, remember
+
+_calls: dict[tuple[Any, ...], Any] = {}
+# What making a key raises for arguments of the wrong kind, which the checks can explain.
+_NO_KEY = (AttributeError, RuntimeError, TypeError)
+
+
+def permute(x: Tensor, dims: Sequence[int], out: Tensor | None = None) -> Tensor:
+    try:
+        key = ("permute", layout(x), x.is_conj(), tuple(dims), out is None or (layout(out), out.is_conj()), mode())
+        call = _calls.get(key)
+    except _NO_KEY:
+        calls.check_permute(x, dims, out)
+        raise
+    if call is None:
+        call = remember(_calls, key, calls.Permute(x, dims, out))
+    if out is None:
+        out = call.allocate()
+    elif call.overlaps(out, x):
+        return permute(permute(x, dims), range(x.ndim), out)
+    else:
+        torch.autograd.graph.increment_version(out)
+    call.run(out, x)
+    return out
+
+
+def clone(x: Tensor) -> Tensor:
+    return permute(x, range(x.ndim))
+
+
+def gather_rows(x: Tensor, index: Tensor) -> Tensor:
+    try:
+        key = ("gather", layout(x), x.is_conj(), layout(index), mode())
+        call = _calls.get(key)
+    except _NO_KEY:
+        calls.check_gather(x, index)
+        raise
+    if call is None:
+        call = remember(_calls, key, calls.Gather(x, index))
+    out = call.allocate()
+    call.run(out, x, index)
+    return out
+
+
+def scatter_add_rows(out: Tensor, index: Tensor, src: Tensor, weights: Tensor | None) -> None:
+    repeatable = torch.are_deterministic_algorithms_enabled()
+    try:
+        key = (
+            "scatter",
+            layout(out),
+            layout(index),
+            layout(src),
+            weights is None or layout(weights),
+            repeatable,
+            mode(),
+        )
+        call = _calls.get(key)
+    except _NO_KEY:
+        calls.check_scatter(out, index, src, weights)
+        raise
+    if call is None:
+        call = remember(_calls, key, calls.Scatter(out, index, src, weights, repeatable))
+    inputs = (index, src) if weights is None else (index, src, weights)
+    if call.overlaps(out, *inputs):
+        scatter_add_rows(out, clone(index), clone(src), None if weights is None else clone(weights))
+        return
+    torch.autograd.graph.increment_version(out)
+    call.run(out, *inputs)
+
+
+def scatter_added(out: Tensor, index: Tensor, src: Tensor, weights: Tensor | None) -> Tensor:
+    """`scatter_add_rows` on a copy of `out`."""
+    result = clone(out)
+    scatter_add_rows(result, index, src, weights)
+    return result
+
+
+def summed_rows(src: Tensor, index: Tensor, rows: int) -> Tensor:
+    """`scatter_add_rows` on `rows` rows of zeros, which are gathered from no rows at all."""
+    result = gather_rows(src.new_empty(0, *src.shape[1:]), index.new_empty(1).expand(rows))
+    scatter_add_rows(result, index, src, None)
+    return result
+
+
+def weighted_gradients(gradient: Tensor, index: Tensor, src: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of `src` and `weights`, given that of the result of `scatter_add_rows`."""
+    gathered, products = gather_rows(gradient, index), weights.new_empty(len(index))
+    key = ("weigh", layout(index), layout(src), layout(weights), len(gradient), mode())
+    call = _calls.get(key) or remember(_calls, key, calls.Weigh(gathered, index, src, weights, len(gradient)))
+    call.run(gathered, index, src, weights, products)
+    return gathered, products

@@ -1,0 +1,36 @@
+"""The gradients of a weighted scatter-add, from the gathered rows of its result's gradient."""
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32
+
+from cute_kernels.movement.index import Index
+from cute_kernels.movement.rows import THREADS, Rows, Sweep
+from cute_kernels.runtime.arguments import Address
+from cute_kernels.runtime.device import Device
+from cute_kernels.runtime.launch import Launch
+from primitives import View, grid, memory
+
+
+@cute.kernel
+def weigh_gradients(rows: Rows, index: Index, products: cute.Pointer, sweep: Sweep) -> None:
+    """A warp stores the dot product of a row of `out` and of `src`, and multiplies the row of `out` by its weight."""
+    row, lane, inside = sweep.place()
+    grid.follow_previous()
+    sums = rows.zeros()
+    if inside & (index.row(row) < index.limit):
+        weight = Float32(rows.weight(row, True)[0])
+        for column in cutlass.range(lane, rows.columns, 32, unroll=1):
+            here = rows.column(column)
+            gradient = memory.load_if(True, here.out_at(row), rows.width).to(Float32)
+            sums += gradient * memory.load_if(True, here.src_at(row), rows.width).to(Float32)
+            memory.store_if(True, here.out_at(row), (gradient * weight).to(rows.out.dtype))
+    product = cute.arch.warp_reduction_sum(sum(sums[i] for i in range(rows.width)))
+    memory.store_if(inside & (lane == 0), products + row, product.to(products.dtype))
+
+
+def launch(rows: Rows, index: Index, products: View, device: Device) -> Launch:
+    sweep, start = Sweep.of(index.length, 32), Address(products, products.itemsize)
+    return Launch(
+        weigh_gradients, rows, index, start, sweep, grid=sweep.blocks, block=THREADS, dependent=device.sm >= 90
+    )
