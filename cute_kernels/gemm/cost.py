@@ -7,9 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from cute_kernels.gemm import hopper
+from cute_kernels.gemm import hopper, menus
 from cute_kernels.gemm.config import MAX_CLUSTER, GemmConfig, Tiling
-from cute_kernels.gemm.menus import TILINGS
 from cute_kernels.gemm.problem import Problem, is_row_major, memory_order, tma_can_store
 from cute_kernels.gemm.timing_model import BAND_ROWS, Array, Configs, Constants, Shape, microseconds
 from cute_kernels.indexing import ceil_div
@@ -87,13 +86,13 @@ def _alignment(view: View) -> int:
 
 
 @functools.cache
-def _menu(sm_count: int) -> Menu:
-    return Menu(TILINGS, sm_count)
+def _menu(tilings: tuple[Tiling, ...], sm_count: int) -> Menu:
+    return Menu(tilings, sm_count)
 
 
 def choose(problem: Problem, device: Device) -> GemmConfig:
     """The configuration that the timing model expects to be fastest."""
-    menu, shape = _menu(device.sm_count), shape_of(problem)
+    menu, shape = _menu(menus.for_columns(problem.sizes[1]), device.sm_count), shape_of(problem)
     times, splits = menu.rank(shape, Constants())
     best = int(times.argmin())
     return menu.config(best, int(splits[best]), shape)

@@ -1,9 +1,97 @@
+"""The tilings that the cost model chooses from. tools/tune_gemm.py picks them.
+
+Each tiling is a kernel to compile. A layer has one N, so whatever its M it needs only the tilings of one menu, and the
+kernel that finishes a global split.
+"""
+
 from cute_kernels.gemm.config import Tiling
 
-TILINGS = (
-    Tiling(64, 16, 128, swap=True),
-    Tiling(64, 64, 128),
-    Tiling(128, 128),
-    Tiling(128, 192, schedule="pingpong"),
-    Tiling(128, 256, schedule="overlapped"),
-)
+SIZE = 11
+
+# Each menu serves N up to its key.
+MENUS = {
+    256: (
+        Tiling(64, 8, 256, "cooperative", True),
+        Tiling(64, 16, 128, "cooperative", False),
+        Tiling(64, 32, 128, "cooperative", True),
+        Tiling(64, 48, 128, "cooperative", False),
+        Tiling(64, 64, 128, "cooperative", False),
+        Tiling(64, 96, 128, "cooperative", True),
+        Tiling(64, 128, 64, "cooperative", True),
+        Tiling(64, 160, 64, "cooperative", True),
+        Tiling(128, 96, 64, "cooperative", False),
+        Tiling(128, 128, 64, "cooperative", False),
+        Tiling(128, 208, 64, "overlapped", True),
+    ),
+    640: (
+        Tiling(64, 16, 128, "cooperative", False),
+        Tiling(64, 16, 128, "cooperative", True),
+        Tiling(64, 48, 128, "cooperative", False),
+        Tiling(64, 80, 128, "cooperative", True),
+        Tiling(64, 128, 64, "cooperative", True),
+        Tiling(128, 96, 64, "cooperative", False),
+        Tiling(128, 128, 64, "pingpong", False),
+        Tiling(128, 160, 64, "pingpong", False),
+        Tiling(128, 192, 64, "pingpong", False),
+        Tiling(128, 208, 64, "overlapped", True),
+        Tiling(256, 128, 64, "overlapped", False),
+    ),
+    1536: (
+        Tiling(64, 16, 128, "cooperative", True),
+        Tiling(64, 48, 128, "cooperative", True),
+        Tiling(64, 64, 128, "cooperative", False),
+        Tiling(64, 96, 128, "cooperative", False),
+        Tiling(64, 128, 64, "cooperative", True),
+        Tiling(128, 80, 64, "cooperative", True),
+        Tiling(128, 128, 64, "pingpong", False),
+        Tiling(128, 144, 64, "cooperative", True),
+        Tiling(128, 160, 64, "pingpong", False),
+        Tiling(128, 192, 64, "pingpong", False),
+        Tiling(128, 224, 64, "overlapped", False),
+    ),
+    3072: (
+        Tiling(64, 16, 128, "cooperative", True),
+        Tiling(64, 64, 128, "cooperative", False),
+        Tiling(64, 96, 128, "cooperative", True),
+        Tiling(128, 96, 64, "cooperative", False),
+        Tiling(128, 128, 64, "cooperative", False),
+        Tiling(128, 144, 64, "cooperative", True),
+        Tiling(128, 160, 64, "pingpong", False),
+        Tiling(128, 176, 64, "overlapped", True),
+        Tiling(128, 192, 64, "pingpong", False),
+        Tiling(128, 224, 64, "overlapped", False),
+        Tiling(256, 128, 64, "overlapped", False),
+    ),
+    6144: (
+        Tiling(64, 16, 128, "cooperative", True),
+        Tiling(64, 64, 128, "cooperative", False),
+        Tiling(64, 96, 128, "cooperative", False),
+        Tiling(128, 80, 64, "cooperative", True),
+        Tiling(64, 192, 64, "cooperative", False),
+        Tiling(128, 128, 64, "cooperative", False),
+        Tiling(128, 160, 64, "pingpong", False),
+        Tiling(128, 192, 64, "pingpong", False),
+        Tiling(128, 208, 64, "pingpong", False),
+        Tiling(128, 256, 64, "overlapped", False),
+        Tiling(192, 192, 64, "cooperative", False),
+    ),
+    2**31: (
+        Tiling(128, 16, 128, "cooperative", True),
+        Tiling(64, 96, 128, "cooperative", False),
+        Tiling(64, 128, 128, "cooperative", False),
+        Tiling(128, 128, 64, "pingpong", False),
+        Tiling(128, 160, 64, "cooperative", True),
+        Tiling(128, 160, 64, "pingpong", False),
+        Tiling(128, 192, 64, "pingpong", False),
+        Tiling(128, 208, 64, "pingpong", False),
+        Tiling(192, 144, 64, "cooperative", True),
+        Tiling(128, 256, 64, "overlapped", False),
+        Tiling(192, 192, 64, "cooperative", False),
+    ),
+}
+
+TILINGS = tuple(dict.fromkeys(tiling for menu in MENUS.values() for tiling in menu))
+
+
+def for_columns(n: int) -> tuple[Tiling, ...]:
+    return next(menu for limit, menu in MENUS.items() if n <= limit)

@@ -13,58 +13,66 @@ from cute_kernels.gemm.scheduler import resident_clusters
 
 Array = NDArray[np.float64]
 
+_SM_GROUPS = 8
+_PARTS_IN_L2_MEGABYTES = 18
 BAND_ROWS = 2048
 """The height of a band of tiles, which makes a wave of the largest tiles about square."""
 
 
 @dataclass(frozen=True)
 class Constants:
-    """Times are in microseconds. tools/fit_gemm_model.py fits the values to measurements."""
+    """Times are in microseconds. tools/tune_gemm.py fits the values to measurements."""
 
-    launch: float = 1.5
-    cluster_launch: float = 0.03
-    crowded_launch: float = 0.3
-    mma_cycle: float = 0.00055
-    mma_slowdown: float = 0.1
-    shared_read_cycle: float = 0.00055
-    step_overhead: float = 0.02
-    load_row: float = 0.001
-    issue_row: float = 0.0005
-    empty_row: float = 0.002
-    straddle: float = 0.1
-    split_sector: float = 0.1
-    l2_megabyte: float = 0.18
-    l2_straddle: float = 0.1
-    l2_split_sector: float = 0.25
-    l2_miss_megabyte: float = 0.03
-    l2_merging: float = 0.2
-    l2_crowding: float = 0.05
-    latency: float = 0.8
-    multicast_latency: float = 0.1
-    step_sharpness: float = 6.0
-    dram_megabyte: float = 0.33
-    dram_short_rows: float = 0.02
-    dram_straddle: float = 0.03
-    dram_reread: float = 0.5
-    dram_write_megabyte: float = 0.3
-    write_split_sector: float = 0.3
-    dram_partial_megabyte: float = 0.1
-    dram_sharpness: float = 6.0
-    first_touch: float = 0.1
-    tile_overhead: float = 0.2
-    store_subtile: float = 0.1
-    store_kilobyte: float = 0.01
-    store_megabyte: float = 0.1
-    transposed_store: float = 0.3
-    strided_store: float = 0.3
-    overlapped_exposure: float = 0.3
-    pingpong_exposure: float = 0.1
-    exchange: float = 0.15
-    exchange_kilobyte: float = 0.03
-    exchange_sender: float = 0.02
-    reduce: float = 1.5
-    reduce_megabyte: float = 0.3
-    reduce_part: float = 0.03
+    launch: float = 1.47
+    cluster_launch: float = 0.0108
+    crowded_launch: float = 0.311
+    mma_cycle: float = 0.000531
+    mma_slowdown: float = 0.123
+    shared_read_cycle: float = 0.000711
+    step_overhead: float = 0.00843
+    load_row: float = 6.51e-05
+    issue_row: float = 0.00111
+    empty_row: float = 0.00247
+    straddle: float = 3.78
+    split_sector: float = 4.41
+    l2_megabyte: float = 0.138
+    l2_straddle: float = 0.108
+    l2_split_sector: float = 0.0636
+    l2_miss_megabyte: float = 0.0175
+    multicast_merging: float = 0.284
+    straddle_merging: float = 0.0156
+    miss_latency: float = 0.722
+    split_wave: float = 2.26
+    transposed_write: float = 0.734
+    paired_crowding: float = 0.137
+    power_megabyte: float = 0.003
+    strided_exposure: float = 0.9
+    latency: float = 0.758
+    multicast_latency: float = 0.102
+    step_sharpness: float = 5.38
+    dram_megabyte: float = 0.312
+    dram_short_rows: float = 0.0216
+    dram_straddle: float = 0.0669
+    dram_reread: float = 0.57
+    dram_write_megabyte: float = 0.218
+    write_split_sector: float = 1.3
+    dram_partial_megabyte: float = 0.604
+    dram_sharpness: float = 3.4
+    tile_overhead: float = 0.0321
+    store_subtile: float = 0.00764
+    store_kilobyte: float = 0.0214
+    store_megabyte: float = 0.123
+    transposed_store: float = 0.0914
+    strided_store: float = 0.45
+    overlapped_exposure: float = 0.698
+    pingpong_exposure: float = 0.532
+    exchange: float = 0.0632
+    exchange_kilobyte: float = 0.0417
+    exchange_sender: float = 0.0321
+    reduce: float = 1.31
+    reduce_megabyte: float = 0.301
+    reduce_spill: float = 0.892
+    reduce_part: float = 0.0942
 
 
 @dataclass(frozen=True)
@@ -138,7 +146,8 @@ def microseconds(shape: Shape, configs: Configs, global_split: Array, c: Constan
     steps = np.ceil(shape.k / (configs.depth * configs.cluster_split * global_split))
     split = global_split > 1
     itemsize = np.where(split, 4, shape.out_itemsize)
-    partial_sectors = 1 + c.write_split_sector * (~split & (shape.out_alignment < 32))
+    write_factor = 1 + c.write_split_sector * (~split & (shape.out_alignment < 32))
+    write_factor = write_factor + c.transposed_write * (~split & (configs.swap == shape.out_row_major))
     out_megabytes = shape.batch * shape.m * shape.n * 1e-6 * itemsize * global_split
     reads = _dram_megabytes(shape, configs, global_split, c)
     rate = c.dram_megabyte * (1 + SPAN / configs.depth * c.dram_short_rows)
@@ -149,22 +158,25 @@ def microseconds(shape: Shape, configs: Configs, global_split: Array, c: Constan
     share = active / blocks
     multiply = steps * _step(shape, configs, active, share * reads / steps, c)
     store = _store(shape, configs, itemsize, split, c)
-    exposure = np.where(configs.overlapped & (itemsize == 2), c.overlapped_exposure, 1)
+    exposure = np.where(shape.out_strided, c.strided_exposure, c.overlapped_exposure)
+    exposure = np.where(configs.overlapped & (itemsize == 2), exposure, 1)
     between = np.where(
         configs.pingpong,
         c.pingpong_exposure * store + np.maximum(0, store - multiply[0]),
-        c.tile_overhead + exposure * store + (configs.cluster_split > 1) * c.latency,
+        c.tile_overhead + exposure * store + (configs.cluster_split > 1) * c.split_wave,
     )
-    writes = out_megabytes * np.where(split, c.dram_partial_megabyte, c.dram_write_megabyte) * partial_sectors
+    writes = out_megabytes * np.where(split, c.dram_partial_megabyte, c.dram_write_megabyte) * write_factor
     waves = full_waves * _smooth_max(c.dram_sharpness, multiply[0] + between, share[0] * (rate * reads + writes))
     waves = waves + _smooth_max(c.dram_sharpness, multiply[1], share[1] * rate * reads)
 
     # A block that leaves room on its SM lets the next kernel set up beside it.
     roomy = (configs.two_fit & (steps * (full_waves + 1) <= configs.paired_stages)) | (2 * blocks <= configs.sm_count)
     start = c.launch + c.cluster_launch * np.log2(configs.cluster) + c.crowded_launch * ~roomy
-    start = start + c.first_touch * np.minimum(share[0] * reads, 4)
-    end = store + c.store_megabyte * share[1] * out_megabytes * partial_sectors
-    return start + waves + end + split * (c.reduce + c.reduce_megabyte * out_megabytes + c.reduce_part * global_split)
+    waves = waves * (1 + c.paired_crowding * (roomy & (2 * blocks > configs.sm_count)))
+    end = store + c.store_megabyte * share[1] * out_megabytes * write_factor
+    spilled = np.maximum(0, out_megabytes - _PARTS_IN_L2_MEGABYTES)
+    reduce = c.reduce + c.reduce_megabyte * out_megabytes + c.reduce_spill * spilled + c.reduce_part * global_split
+    return start + waves + end + split * reduce
 
 
 def _step(shape: Shape, configs: Configs, active: Array, missed_megabytes: Array, c: Constants) -> Array:
@@ -191,12 +203,18 @@ def _step(shape: Shape, configs: Configs, active: Array, missed_megabytes: Array
         straddles, splits = alignment < 128, alignment < 32
         row = c.load_row * (1 + c.straddle * straddles + c.split_sector * splits) + c.issue_row * pieces / multicast
         tma += real * row + c.empty_row * np.minimum(side, extent) * padding
-        # Requests for one line that arrive together are merged on the way to L2, until they crowd its one slice.
-        repeats = np.log2(np.maximum(readers / multicast, 1))
-        merged = 1 / (1 + c.l2_merging * repeats) + c.l2_crowding * np.maximum(repeats - 4, 0)
-        megabytes = 128e-6 * extent / tiles * filled * active / multicast * merged
-        l2 = l2 + c.l2_megabyte * megabytes * (1 + c.l2_straddle * straddles + c.l2_split_sector * splits)
-    latency = (c.latency + c.multicast_latency * np.log2(configs.down * configs.across)) / (configs.stages - 1)
+        # The SMs of one group merge their requests for the same line, and blocks are dealt to the groups in turn.
+        requests, distinct = np.maximum(active / multicast / _SM_GROUPS, 1), active / readers
+        unique = np.minimum(1, distinct / requests * (1 - (1 - 1 / np.maximum(distinct, 1)) ** requests))
+        merging = np.where(multicast > 1, c.multicast_merging, 1) * np.where(splits, c.straddle_merging, 1)
+        merged = unique**merging
+        megabytes = 128e-6 * extent / tiles * filled * active / multicast
+        # Traffic costs power, and so clock.
+        mma = mma + c.power_megabyte * megabytes
+        l2 = l2 + c.l2_megabyte * megabytes * merged * (1 + c.l2_straddle * straddles + c.l2_split_sector * splits)
+    missing = np.minimum(1, missed_megabytes / (128e-6 * active * (rows + cols) * depth / SPAN))
+    latency = c.latency + c.miss_latency * missing + c.multicast_latency * np.log2(configs.down * configs.across)
+    latency = latency / (configs.stages - 1)
     return _smooth_max(c.step_sharpness, np.maximum(mma, shared), tma, l2, latency)
 
 
@@ -206,7 +224,7 @@ def _store(shape: Shape, configs: Configs, itemsize: Array, split: NDArray[np.bo
     kilobytes = configs.rows * configs.cols / 1024
     transposed = ~split & (configs.swap == shape.out_row_major)
     write = c.store_kilobyte * kilobytes * itemsize * (1 + c.transposed_store * transposed) / configs.cluster_split
-    strided = c.strided_store * (~split & shape.out_strided) * configs.warpgroup_rows * configs.cols / 4096
+    strided = c.strided_store * (~split & shape.out_strided) * subtiles
     senders = configs.cluster_split - 1
     sent = 4 * kilobytes * senders / configs.cluster_split
     exchange = (senders > 0) * c.exchange + c.exchange_kilobyte * sent + c.exchange_sender * senders * subtiles
