@@ -1,0 +1,112 @@
+"""`ck.scatter_add_rows` against torch, through each of its kernels."""
+
+import pytest
+import torch
+from hypothesis import strategies as st
+
+import cute_kernels as ck
+from cute_kernels.movement import rows, scanned_add
+from cute_kernels.testing import Reference, assert_close, assert_equal, random_values, small_integers, strategies
+from cute_kernels.testing.fixtures import fuzz
+from tests.movement.support import BF16, FP16, FP32, check_scatter, deterministic, indices, planning, scattered
+
+WAYS = {"add_atomically": (FP32, 1024), "add_scanned": (BF16, 1024), "add_groups": (BF16, 0)}
+every_way = pytest.mark.parametrize("kernel", WAYS)
+
+
+def through(kernel, *patches):
+    return planning((scanned_add, "MAX_ROWS", WAYS[kernel][1]), *patches)
+
+
+@every_way
+@fuzz(
+    simulated=10,
+    gpu=15,
+    count=strategies.sizes((8, 32), maximum=140),
+    targets=strategies.sizes((8, 256), maximum=300),
+    row=st.lists(strategies.sizes((8,), maximum=17), max_size=2),
+    skewed=st.booleans(),
+    choices=st.data(),
+)
+def test_any_layouts(backend, kernel, count, targets, row, skewed, choices):
+    align = choices.draw(st.sampled_from([8, 1]))
+    out = choices.draw(strategies.layouts((targets, *row), writable=True, align=align))
+    src = choices.draw(strategies.layouts((count, *row), align=align))
+    with through(kernel) as kernels:
+        check_scatter(out, indices(count, targets, backend.device, skewed=skewed), src, WAYS[kernel][0])
+    assert kernel in kernels
+
+
+@pytest.mark.backends("sm_80", "sm_100a")
+@pytest.mark.parametrize("count", [70, 1100])
+@pytest.mark.parametrize(("dtype", "weight_dtype"), [(FP32, FP32), (BF16, BF16), (FP16, FP32)], ids=str)
+def test_types_and_weights(backend, count, dtype, weight_dtype):
+    index = indices(count, 20, backend.device, dtype=torch.int32, skewed=True)
+    check_scatter((20, 8), index, (count, 8), dtype, weight_dtype)
+
+
+@fuzz(
+    simulated=6,
+    gpu=40,
+    count=strategies.sizes((128, 1024), minimum=1000, maximum=5000),
+    targets=st.sampled_from([1, 3, 255, 256, 257, 4000, 70000]),
+    skewed=st.booleans(),
+)
+def test_sorts_of_several_blocks_and_passes(backend, count, targets, skewed):
+    with through("add_groups"):
+        check_scatter((targets, 8), indices(count, targets, backend.device, skewed=skewed), (count, 8), BF16)
+
+
+@pytest.mark.parametrize("sizes", [(32, 32, 64), (31, 33, 1, 63, 65), (1, 200), (97,)], ids=str)
+def test_groups_that_meet_the_ends_of_chunks(backend, sizes):
+    index = torch.repeat_interleave(torch.tensor(sizes)).flip(0).to(backend.device)
+    with through("add_groups"):
+        check_scatter((len(sizes), 8), index, (len(index), 8), BF16)
+
+
+@every_way
+def test_more_threads_than_32_bits_count(backend, kernel):
+    with through(kernel, (rows, "MAX_UNITS", 40)):
+        check_scatter((30, 24), indices(101, 30, backend.device, skewed=True), (101, 24), WAYS[kernel][0])
+
+
+@every_way
+def test_skipped_rows_may_hold_nan(backend, kernel):
+    dtype, index = WAYS[kernel][0], torch.tensor([2, -1, 2, 4, 0] * 20, device=backend.device)
+    out, src = (small_integers((n, 8), dtype, device=backend.device) for n in (4, 100))
+    weights = torch.ones(100, device=backend.device)
+    src[1::5], weights[3::5] = torch.nan, torch.inf
+    expected = scattered(out, index, src)
+    with through(kernel):
+        assert_equal(ck.scatter_add_rows(out, index, src, weights=weights), expected)
+
+
+@pytest.mark.parametrize("count", [600, 3000])
+def test_16_bit_rows_are_summed_in_float32(backend, count):
+    """Adding 1 to 256 in bfloat16 changes nothing."""
+    out, src = (torch.ones(n, 8, dtype=BF16, device=backend.device) for n in (2, count))
+    ck.scatter_add_rows(out, torch.zeros(count, dtype=torch.int64, device=backend.device), src)
+    assert_equal(out, torch.tensor([[count + 1.0], [1.0]], device=backend.device).expand(2, 8))
+
+
+@pytest.mark.parametrize("count", [300, 1500])
+def test_deterministic_sums(backend, count):
+    index, src = indices(count, 9, backend.device, skewed=True), random_values((count, 4), FP32, device=backend.device)
+    with deterministic(), planning() as kernels:
+        first, second = (ck.scatter_add_rows(src.new_zeros(9, 4), index, src) for _ in range(2))
+    assert "add_atomically" not in kernels
+    assert torch.equal(first, second)
+    zeros = torch.zeros_like(first)
+    assert_close(first, Reference(scattered(zeros, index, src), scattered(zeros, index, src.abs()) * count * 2**-24))
+
+
+@pytest.mark.parametrize(("shape", "count"), [((0, 8), 5), ((4, 8), 0), ((4, 0), 5)])
+def test_empty_tensors(backend, shape, count):
+    check_scatter(shape, indices(count, shape[0], backend.device), (count, shape[1]), BF16)
+
+
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+def test_src_may_lie_in_out(backend, dtype):
+    out, index = small_integers((300, 8), dtype, device=backend.device), indices(300, 300, backend.device)
+    expected = scattered(out, index, out, out[:, 0])
+    assert_equal(ck.scatter_add_rows(out, index, out, weights=out[:, 0]), expected)
