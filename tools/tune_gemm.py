@@ -132,7 +132,7 @@ def fit(path: Path) -> None:
 
 def pick_menus() -> None:
     """For each range of N, the tilings that lose least against a free choice, large losses counting extra."""
-    menu, cases = cost.Menu(CANDIDATES, SM_COUNT), [*sample(6000, 0), *STANDARD * 40]
+    menu, cases = cost.Menu(CANDIDATES, SM_COUNT), [*sample(6000, 0), *STANDARD * 100]
     first_entries = np.searchsorted([CANDIDATES.index(entry.tiling) for entry in menu.entries], range(len(CANDIDATES)))
     known = {case: np.minimum.reduceat(menu.rank(shape_of(case), Constants())[0], first_entries) for case in set(cases)}
     for low, high in zip([0, *menus.MENUS], menus.MENUS, strict=False):

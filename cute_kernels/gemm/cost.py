@@ -17,7 +17,8 @@ from primitives import View
 
 _MULTICASTS = ((1, 1), (2, 1), (1, 2), (3, 1), (1, 3), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4))
 _CLUSTER_SPLITS = (1, 2, 3, 4, 6, 8)
-_PREFETCH_BYTES = 32 * 1024
+# A block prefetches its share of this much of K, within this many bytes.
+_PREFETCH_DEPTH, _PREFETCH_BYTES = 512, 48 * 1024
 _L2_BYTES = 32 << 20
 
 
@@ -54,13 +55,15 @@ class Menu:
         tiling = entry.tiling
         steps = ceil_div(int(shape.k), tiling.depth * entry.cluster_split * global_split)
         waves = math.ceil(self.configs.blocks(shape)[index] * global_split / self.configs.capacity[index])
+        down, across = (min(16, tiles[index]) for tiles in self.configs.tiles(shape))
+        shared_rows = tiling.rows / across + tiling.cols / down
         out_bytes = shape.batch * shape.m * shape.n * shape.out_itemsize
         return replace(
             entry,
             global_split=global_split,
             stages=max(2, steps * waves),
             band=max(1, BAND_ROWS // (tiling.rows * entry.multicast[0])),
-            prefetch=_PREFETCH_BYTES,
+            prefetch=min(_PREFETCH_BYTES, round(2 * _PREFETCH_DEPTH * shared_rows)),
             evict_output=global_split == 1 and out_bytes > _L2_BYTES and shape.k < 512,
         )
 

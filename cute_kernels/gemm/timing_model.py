@@ -23,56 +23,56 @@ BAND_ROWS = 2048
 class Constants:
     """Times are in microseconds. tools/tune_gemm.py fits the values to measurements."""
 
-    launch: float = 1.47
-    cluster_launch: float = 0.0108
-    crowded_launch: float = 0.311
-    mma_cycle: float = 0.000531
-    mma_slowdown: float = 0.123
-    shared_read_cycle: float = 0.000711
-    step_overhead: float = 0.00843
-    load_row: float = 6.51e-05
-    issue_row: float = 0.00111
-    empty_row: float = 0.00247
-    straddle: float = 3.78
-    split_sector: float = 4.41
-    l2_megabyte: float = 0.138
-    l2_straddle: float = 0.108
-    l2_split_sector: float = 0.0636
-    l2_miss_megabyte: float = 0.0175
-    multicast_merging: float = 0.284
-    straddle_merging: float = 0.0156
-    miss_latency: float = 0.722
-    split_wave: float = 2.26
-    transposed_write: float = 0.734
-    paired_crowding: float = 0.137
-    power_megabyte: float = 0.003
-    strided_exposure: float = 0.9
-    latency: float = 0.758
-    multicast_latency: float = 0.102
-    step_sharpness: float = 5.38
+    launch: float = 1.48
+    cluster_launch: float = 0.0172
+    crowded_launch: float = 0.319
+    mma_cycle: float = 0.000534
+    mma_slowdown: float = 0.136
+    shared_read_cycle: float = 0.000737
+    step_overhead: float = 0.00198
+    issue_row: float = 0.00103
+    empty_row: float = 0.00259
+    straddle_row: float = 0.000287
+    split_sector_row: float = 0.00031
+    l2_megabyte: float = 0.136
+    l2_straddle: float = 0.156
+    l2_split_sector: float = 0.0616
+    l2_miss_megabyte: float = 0.00549
+    multicast_merging: float = 0.162
+    miss_latency: float = 0.407
+    split_wave: float = 2.38
+    transposed_write: float = 0.256
+    paired_crowding: float = 0.14
+    power_megabyte: float = 0.00234
+    strided_exposure: float = 1.68
+    miss_megabyte: float = 11.2
+    tight_registers: float = 0.587
+    latency: float = 0.871
+    multicast_latency: float = 0.0788
+    step_sharpness: float = 5.29
     dram_megabyte: float = 0.312
-    dram_short_rows: float = 0.0216
-    dram_straddle: float = 0.0669
-    dram_reread: float = 0.57
-    dram_write_megabyte: float = 0.218
-    write_split_sector: float = 1.3
-    dram_partial_megabyte: float = 0.604
-    dram_sharpness: float = 3.4
-    tile_overhead: float = 0.0321
-    store_subtile: float = 0.00764
-    store_kilobyte: float = 0.0214
-    store_megabyte: float = 0.123
-    transposed_store: float = 0.0914
-    strided_store: float = 0.45
-    overlapped_exposure: float = 0.698
-    pingpong_exposure: float = 0.532
-    exchange: float = 0.0632
-    exchange_kilobyte: float = 0.0417
-    exchange_sender: float = 0.0321
-    reduce: float = 1.31
-    reduce_megabyte: float = 0.301
-    reduce_spill: float = 0.892
-    reduce_part: float = 0.0942
+    dram_short_rows: float = 0.0454
+    dram_straddle: float = 0.0387
+    dram_reread: float = 2.34
+    dram_write_megabyte: float = 0.353
+    write_split_sector: float = 0.582
+    dram_partial_megabyte: float = 0.675
+    dram_sharpness: float = 3.37
+    tile_overhead: float = 0.00648
+    store_subtile: float = 0.00206
+    store_kilobyte: float = 0.0173
+    store_megabyte: float = 0.172
+    transposed_store: float = 0.28
+    strided_store: float = 0.19
+    overlapped_exposure: float = 0.435
+    pingpong_exposure: float = 0.0875
+    exchange: float = 0.0494
+    exchange_kilobyte: float = 0.0421
+    exchange_sender: float = 0.0286
+    reduce: float = 1.33
+    reduce_megabyte: float = 0.277
+    reduce_spill: float = 0.977
+    reduce_part: float = 0.0953
 
 
 @dataclass(frozen=True)
@@ -109,6 +109,7 @@ class Configs:
         self.warpgroup_rows = column([t.warpgroup_rows for t in tilings])
         self.overlapped = column([t.schedule == "overlapped" for t in tilings]) > 0
         self.pingpong = column([t.schedule == "pingpong" for t in tilings]) > 0
+        self.tight = column([t.accumulators > 192 for t in tilings]) > 0
         self.two_fit = column([hopper.blocks_per_sm(t) == 2 for t in tilings]) > 0
         self.col_width = column([np.gcd(t.cols, SPAN) for t in tilings])
         self.down, self.across = column([c.multicast[0] for c in configs]), column([c.multicast[1] for c in configs])
@@ -162,7 +163,8 @@ def microseconds(shape: Shape, configs: Configs, global_split: Array, c: Constan
     exposure = np.where(configs.overlapped & (itemsize == 2), exposure, 1)
     between = np.where(
         configs.pingpong,
-        c.pingpong_exposure * store + np.maximum(0, store - multiply[0]),
+        (c.pingpong_exposure + c.tight_registers * (configs.tight & shape.out_strided)) * store
+        + np.maximum(0, store - multiply[0]),
         c.tile_overhead + exposure * store + (configs.cluster_split > 1) * c.split_wave,
     )
     writes = out_megabytes * np.where(split, c.dram_partial_megabyte, c.dram_write_megabyte) * write_factor
@@ -201,17 +203,19 @@ def _step(shape: Shape, configs: Configs, active: Array, missed_megabytes: Array
     ):
         real = np.minimum(side, extent) * filled
         straddles, splits = alignment < 128, alignment < 32
-        row = c.load_row * (1 + c.straddle * straddles + c.split_sector * splits) + c.issue_row * pieces / multicast
+        row = c.straddle_row * straddles + c.split_sector_row * splits + c.issue_row * pieces / multicast
         tma += real * row + c.empty_row * np.minimum(side, extent) * padding
         # The SMs of one group merge their requests for the same line, and blocks are dealt to the groups in turn.
         requests, distinct = np.maximum(active / multicast / _SM_GROUPS, 1), active / readers
         unique = np.minimum(1, distinct / requests * (1 - (1 - 1 / np.maximum(distinct, 1)) ** requests))
-        merging = np.where(multicast > 1, c.multicast_merging, 1) * np.where(splits, c.straddle_merging, 1)
-        merged = unique**merging
+        merging = np.where(multicast > 1, c.multicast_merging, 1)
+        merged = np.where(splits, 1, unique**merging)
         megabytes = 128e-6 * extent / tiles * filled * active / multicast
         # Traffic costs power, and so clock.
         mma = mma + c.power_megabyte * megabytes
         l2 = l2 + c.l2_megabyte * megabytes * merged * (1 + c.l2_straddle * straddles + c.l2_split_sector * splits)
+    # One SM can have only so many misses under way.
+    tma = _smooth_max(2, tma, c.miss_megabyte * missed_megabytes / active)
     missing = np.minimum(1, missed_megabytes / (128e-6 * active * (rows + cols) * depth / SPAN))
     latency = c.latency + c.miss_latency * missing + c.multicast_latency * np.log2(configs.down * configs.across)
     latency = latency / (configs.stages - 1)
