@@ -17,7 +17,7 @@ from cute_kernels.runtime.plans import contiguous_strides
 from primitives import grid, memory
 
 THREADS = 128
-WIDE_BATCH, NARROW_BATCH = 4, 8
+WIDE_BATCH, NARROW_BATCH = 2, 8
 
 
 @dataclass(frozen=True)

@@ -71,11 +71,11 @@ class Move:
         inner = self.axes[-1]
         return inner.size * self.unit if inner.source == inner.target == self.unit else self.unit
 
-    def widened(self) -> "Move":
+    def widened(self, widest: int = WIDEST) -> "Move":
         """The same move in the largest units that its contiguous runs and its alignment allow."""
         *outer, inner = self.axes
         strides = [stride for axis in outer for stride in axis[1:]]
-        unit = math.gcd(WIDEST, self.run, self.source.address, self.target.address, *strides)
+        unit = math.gcd(widest, self.run, self.source.address, self.target.address, *strides)
         if unit <= self.unit:
             return self
         inner = Axis(self.run // unit, unit, unit)

@@ -5,6 +5,7 @@ is shared among many threads.
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import cutlass
 import cutlass.cute as cute
@@ -17,9 +18,10 @@ from cute_kernels.movement.rows import THREADS, Rows, Run, Sweep, total
 from cute_kernels.movement.scratch import Scratch, start
 from cute_kernels.runtime.device import Device
 from cute_kernels.runtime.launch import Launch
-from primitives import grid, memory
+from primitives import grid
 
-BATCH, CHUNK_BATCH = 4, 8
+_CHUNK_BATCH = 8
+BATCH = 0
 _LEAST_CHUNK_SHIFT = 5
 
 
@@ -43,10 +45,6 @@ class Groups:
     def span(self, slot: Int32) -> cute.Tensor:
         return cute.make_tensor(self.spans + cute.assume(Int64(slot) * 4, divby=4), 4)
 
-    def chunk_sum(self, rows: Rows, chunk: Int32, column: Int32) -> cute.Tensor:
-        place = (Int64(chunk) * Int64(rows.columns) + Int64(column)) * rows.width
-        return cute.make_tensor(self.chunk_sums + cute.assume(place, divby=rows.width), rows.width)
-
 
 @cute.jit
 def _find_span(groups: Groups, slot: Int32) -> None:
@@ -67,10 +65,10 @@ def _find_span(groups: Groups, slot: Int32) -> None:
 
 
 @cute.kernel
-def prepare_groups(rows: Rows, groups: Groups, sweep: Sweep, batch: Constexpr[int]) -> None:
+def prepare_groups(rows: Rows, groups: Groups, sweep: Sweep) -> None:
     """The blocks of the sweep sum the chunks, and those after it find the spans."""
     slot = (cute.arch.block_idx()[0] - sweep.blocks) * THREADS + cute.arch.thread_idx()[0]
-    chunk, column, inside = sweep.place()
+    chunk, lane, inside = sweep.place()
     first, length = chunk << groups.shift, 1 << groups.shift
     grid.follow_previous()
     if slot >= 0:
@@ -80,25 +78,25 @@ def prepare_groups(rows: Rows, groups: Groups, sweep: Sweep, batch: Constexpr[in
         target, last = (groups.targets + first).load(), (groups.targets + (first + length - 1)).load()
         if (target == last) & (target < groups.limit):
             run = Run(groups.sources + first, length, length, Int32(0))
-            groups.chunk_sum(rows, chunk, column).store(total(rows.column(column), run, batch))
+            rows.floats(groups.chunk_sums, chunk, lane).store(total(rows.strip(lane), run, _CHUNK_BATCH))
 
 
 @cute.kernel
 def add_groups(rows: Rows, groups: Groups, sweep: Sweep, batch: Constexpr[int]) -> None:
-    slot, column, inside = sweep.place()
-    rows = rows.column(column)
+    slot, lane, inside = sweep.place()
+    strip = rows.strip(lane)
     grid.follow_previous()
     span = groups.span(slot).load()
     target, begin, end = span[0], span[1], span[2]
     if inside & (begin < end):
-        old = memory.load_if(True, rows.out_at(target), rows.width)
+        old = strip.load_out(target)
         first = (begin - 1 >> groups.shift) + 1
         chunks = cutlass.max((end >> groups.shift) - first, 0)
         gap = chunks << groups.shift
-        new = total(rows, Run(groups.sources + begin, end - begin - gap, (first << groups.shift) - begin, gap), batch)
-        for chunk in cutlass.range(first, first + chunks, unroll=4):
-            new += groups.chunk_sum(rows, chunk, column).load()
-        memory.store_if(True, rows.out_at(target), (new + old.to(Float32)).to(old.dtype))
+        new = total(strip, Run(groups.sources + begin, end - begin - gap, (first << groups.shift) - begin, gap), batch)
+        for chunk in cutlass.range(first, first + chunks, unroll=32 // rows.share):
+            new += rows.floats(groups.chunk_sums, chunk, lane).load()
+        strip.store_out(target, new + old)
 
 
 def launches(rows: Rows, index: Index, scratch: Scratch, device: Device) -> list[Launch]:
@@ -106,13 +104,14 @@ def launches(rows: Rows, index: Index, scratch: Scratch, device: Device) -> list
     # A thread adds up to two chunks' rows and a target's chunk sums, so chunks grow with the root of the length.
     shift = max(_LEAST_CHUNK_SHIFT, index.length.bit_length() // 2 - 1)
     chunks, slots = index.length >> shift, min(index.length, index.limit)
-    spans, sums = scratch.array(Int32, 4 * slots), scratch.array(Float32, chunks * rows.columns * rows.width)
+    spans, sums = scratch.array(Int32, 4 * slots), scratch.array(Float32, chunks * rows.lanes * rows.share)
     groups = Groups(start(targets), start(sources), index.length, index.limit, start(spans), slots, shift, start(sums))
 
-    def launch(kernel: object, items: int, batch: int, more_blocks: int) -> Launch:
-        sweep = Sweep.of(items, rows.columns)
-        blocks = sweep.blocks + more_blocks
-        return Launch(kernel, rows, groups, sweep, batch, grid=blocks, block=THREADS, dependent=device.sm >= 90)
-
-    preparing = launch(prepare_groups, chunks, CHUNK_BATCH, ceil_div(slots, THREADS))
-    return [*sorting, preparing, launch(add_groups, slots, BATCH, 0)]
+    chunk_sweep, sweep = Sweep.of(chunks, rows.lanes), Sweep.of(slots, rows.lanes)
+    batch = BATCH or (8 if index.length > 3 * slots else 4)
+    launch = partial(Launch, block=THREADS, dependent=device.sm >= 90)
+    return [
+        *sorting,
+        launch(prepare_groups, rows, groups, chunk_sweep, grid=chunk_sweep.blocks + ceil_div(slots, THREADS)),
+        launch(add_groups, rows, groups, sweep, batch, grid=sweep.blocks),
+    ]

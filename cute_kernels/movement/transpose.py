@@ -15,13 +15,19 @@ from cute_kernels.movement.move import INTEGERS, SINGLE, WIDEST, Axis, Move, at
 from cute_kernels.runtime.arguments import SmallerBox
 from cute_kernels.runtime.device import Device
 from cute_kernels.runtime.launch import Launch
-from primitives import View, grid, matrix, mbarrier, smem, tensor_map, threads, tma
+from primitives import View, cache, grid, matrix, mbarrier, smem, tensor_map, threads, tma
 from primitives.tensor_map import TensorMap
 
 _ROW_BYTES = 128
 # For each element size, the squares of a tile along X and Y, in order of preference.
-TILES = {1: [(2, 1), (1, 1)], 2: [(2, 2), (1, 2), (2, 1)], 4: [(2, 2), (1, 4), (4, 1)], 8: [(4, 2), (1, 8), (8, 1)]}
-Y_FIRST = False
+TILES = {
+    1: [(2, 2), (1, 1)],
+    2: [(2, 4), (2, 2), (1, 2), (2, 1)],
+    4: [(2, 4), (2, 2), (1, 4), (4, 1)],
+    8: [(4, 2), (1, 8), (8, 1)],
+}
+Y_FIRST = True
+FETCH, PAD, READ = 128, 0, cache.EVICT_NORMAL
 _LEAST_FILL = 0.4
 
 
@@ -100,7 +106,7 @@ def _corner(along: Int32, other: Int32, period: Divisor, batch: list[Int32]) -> 
 
 
 @cute.kernel
-def transpose_tiles(source: TensorMap, target: TensorMap, tiles: Tiles, policy: Int64) -> None:
+def transpose_tiles(source: TensorMap, target: TensorMap, tiles: Tiles, policy: Int64, read_policy: Int64) -> None:
     side, nbytes = source.box[0], tiles.across * source.nbytes
     tile, loaded = smem.dynamic(), mbarrier.at(smem.dynamic(nbytes))
     *batch, y, x = unravel(cute.arch.block_idx()[0], tiles.counts)
@@ -115,7 +121,13 @@ def transpose_tiles(source: TensorMap, target: TensorMap, tiles: Tiles, policy: 
         grid.follow_previous()
         mbarrier.arrive_expect(loaded, nbytes)
         for i in range_constexpr(tiles.across):
-            tma.load(tile + i * source.nbytes, source, _corner(x + i * side, y, tiles.y_period, batch), loaded)
+            tma.load(
+                tile + i * source.nbytes,
+                source,
+                _corner(x + i * side, y, tiles.y_period, batch),
+                loaded,
+                policy=read_policy,
+            )
     threads.sync()
     mbarrier.wait(loaded, 0)
     if const_expr(source.dtype.width == 16):
@@ -189,7 +201,7 @@ def _map(move: Move, end: str, along: list[Axis], other: list[Axis], plan: _Plan
     shape, strides = [axis.size for axis in axes], [getattr(axis, end) // move.unit for axis in axes]
     view = View(start.address, INTEGERS[move.unit], (*shape, _size(along)), (*strides, 1), start.source)
     rows = other[0].size if len(other) > 1 else height
-    whole = tensor_map.tiled(view, (plan.side, height, 1, 1, 1), swizzle=_ROW_BYTES)
+    whole = tensor_map.tiled(view, (plan.side, height, 1, 1, 1), swizzle=_ROW_BYTES, l2_fetch=FETCH)
     return SmallerBox(whole, (plan.side, rows, height // rows, 1, 1))
 
 
@@ -209,8 +221,9 @@ def launch(move: Move, device: Device) -> Launch | None:
         _map(move, "target", plan.y, plan.x, plan, plan.across * plan.side),
         Tiles(tuple(map(Divisor.of, counts[1:])), *periods, plan.across, plan.down, Y_FIRST),
         move.store_policy(device),
+        READ,
         grid=math.prod(counts),
         block=64 * squares,
-        shared_bytes=squares * plan.side * _ROW_BYTES + mbarrier.BYTES,
+        shared_bytes=squares * plan.side * _ROW_BYTES + mbarrier.BYTES + PAD,
         dependent=True,
     )

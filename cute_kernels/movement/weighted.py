@@ -2,7 +2,6 @@
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32
 
 from cute_kernels.movement.index import Index
 from cute_kernels.movement.rows import THREADS, Rows, Sweep
@@ -17,15 +16,15 @@ def weigh_gradients(rows: Rows, index: Index, products: cute.Pointer, sweep: Swe
     """A warp stores the dot product of a row of `out` and of `src`, and multiplies the row of `out` by its weight."""
     row, lane, inside = sweep.place()
     grid.follow_previous()
-    sums = rows.zeros()
+    sums = rows.strip(lane).zeros()
     if inside & (index.row(row) < index.limit):
-        weight = Float32(rows.weight(row, True)[0])
-        for column in cutlass.range(lane, rows.columns, 32, unroll=1):
-            here = rows.column(column)
-            gradient = memory.load_if(True, here.out_at(row), rows.width).to(Float32)
-            sums += gradient * memory.load_if(True, here.src_at(row), rows.width).to(Float32)
-            memory.store_if(True, here.out_at(row), (gradient * weight).to(rows.out.dtype))
-    product = cute.arch.warp_reduction_sum(sum(sums[i] for i in range(rows.width)))
+        weight = rows.weight(row, True)
+        for place in cutlass.range(lane, rows.lanes, 32, unroll=1):
+            strip = rows.strip(place)
+            gradient = strip.load_out(row)
+            sums += gradient * strip.load_src(row)
+            strip.store_out(row, gradient * weight)
+    product = cute.arch.warp_reduction_sum(sum(sums[i] for i in range(rows.share)))
     memory.store_if(inside & (lane == 0), products + row, product.to(products.dtype))
 
 

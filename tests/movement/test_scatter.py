@@ -5,17 +5,22 @@ import torch
 from hypothesis import strategies as st
 
 import cute_kernels as ck
-from cute_kernels.movement import rows, scanned_add
+from cute_kernels.movement import rows, scatter
 from cute_kernels.testing import Reference, assert_close, assert_equal, random_values, small_integers, strategies
 from cute_kernels.testing.fixtures import fuzz
 from tests.movement.support import BF16, FP16, FP32, check_scatter, deterministic, indices, planning, scattered
 
-WAYS = {"add_atomically": (FP32, 1024), "add_scanned": (BF16, 1024), "add_groups": (BF16, 0)}
+WAYS = {
+    "add_atomically": (FP32, "atomic"),
+    "empty_pool": (BF16, "atomic"),
+    "add_scanned": (BF16, "scanned"),
+    "add_groups": (BF16, "sorted"),
+}
 every_way = pytest.mark.parametrize("kernel", WAYS)
 
 
 def through(kernel, *patches):
-    return planning((scanned_add, "MAX_ROWS", WAYS[kernel][1]), *patches)
+    return planning((scatter, "choose", lambda *_: WAYS[kernel][1]), *patches)
 
 
 @every_way
@@ -81,12 +86,23 @@ def test_skipped_rows_may_hold_nan(backend, kernel):
         assert_equal(ck.scatter_add_rows(out, index, src, weights=weights), expected)
 
 
-@pytest.mark.parametrize("count", [600, 3000])
-def test_16_bit_rows_are_summed_in_float32(backend, count):
+@pytest.mark.parametrize("kernel", ["empty_pool", "add_scanned", "add_groups"])
+def test_16_bit_rows_are_summed_in_float32(backend, kernel):
     """Adding 1 to 256 in bfloat16 changes nothing."""
-    out, src = (torch.ones(n, 8, dtype=BF16, device=backend.device) for n in (2, count))
-    ck.scatter_add_rows(out, torch.zeros(count, dtype=torch.int64, device=backend.device), src)
-    assert_equal(out, torch.tensor([[count + 1.0], [1.0]], device=backend.device).expand(2, 8))
+    out, src = (torch.ones(n, 8, dtype=BF16, device=backend.device) for n in (2, 600))
+    with through(kernel):
+        ck.scatter_add_rows(out, torch.zeros(600, dtype=torch.int64, device=backend.device), src)
+    assert_equal(out, torch.tensor([[601.0], [1.0]], device=backend.device).expand(2, 8))
+
+
+@every_way
+@pytest.mark.parametrize("count", [5, 50])
+def test_rows_that_no_index_names_keep_their_bits(backend, kernel, count):
+    out, src = (torch.full((n, 8), x, dtype=WAYS[kernel][0], device=backend.device) for n, x in ((9, -0.0), (count, 1)))
+    with through(kernel):
+        ck.scatter_add_rows(out, torch.zeros(count, dtype=torch.int64, device=backend.device), src)
+    assert (out[0] == count).all()
+    assert out[1:].signbit().all()
 
 
 @pytest.mark.parametrize("count", [300, 1500])
