@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from cute_kernels.gemm import shapes
+from cute_kernels.gemm import architectures, shapes
 from cute_kernels.gemm.config import GemmConfig
 from cute_kernels.gemm.plan import Planner
 from cute_kernels.runtime import checks, plans
@@ -52,8 +52,7 @@ class Call:
     ) -> None:
         shape, dtype = check(a, b, bias, out, out_dtype, config)
         self._device, self._config = device_of(a=a, b=b, bias=bias, out=out), config
-        if self._device.arch != "sm_90a":
-            raise ValueError(f"a is on a GPU of architecture {self._device.arch}; ck.gemm supports sm_90a (Hopper)")
+        architectures.check(self._device, config)
         self.allocate = plans.allocator(shape, dtype, a.device)
         self._a, self._b = plans.placeholder_view(a), plans.placeholder_view(b)
         self._out = plans.fresh_view(shape, dtype) if out is None else plans.placeholder_view(out)

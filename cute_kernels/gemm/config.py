@@ -1,10 +1,19 @@
 """How a product is cut up among blocks and warps."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-Schedule = Literal["cooperative", "overlapped", "pingpong"]
+Schedule = Literal["cooperative", "overlapped", "pingpong", "multistage", "tmem", "tmem_pair"]
 _SCHEDULES = get_args(Schedule)
+
+# The rows, columns and depths that each schedule takes.
+_SIZES: dict[str, tuple[Sequence[int], ...]] = {
+    **dict.fromkeys(_SCHEDULES[:3], ((64, 128, 192, 256), range(8, 257, 8), (64, 128, 256))),
+    "multistage": ((64, 128, 192, 256), (16, 32, 64, 128, 256), (32, 64, 128)),
+    "tmem": ((128,), range(16, 257, 16), (64, 128, 256)),
+    "tmem_pair": ((128,), range(32, 257, 32), (64, 128, 256)),
+}
 
 MAX_STAGES = 32
 MAX_CLUSTER = 8
@@ -17,9 +26,12 @@ class Tiling:
     `rows` and `cols` are the MMA's M and N, and `depth` is the K of one pipeline stage. With `swap`, rows run along
     the N of the product and columns along its M, which suits a small M since `cols` can be as low as 8.
 
-    In the "cooperative" schedule the warpgroups split each tile by rows. "overlapped" does the same, but holds a
-    finished tile in registers and stores it during the next tile's multiplies. In "pingpong" two warpgroups take
-    whole tiles in turn, so that one stores while the other multiplies.
+    Three schedules are Hopper's. In "cooperative" the warpgroups split each tile by rows. "overlapped" does the same,
+    but holds a finished tile in registers and stores it during the next tile's multiplies. In "pingpong" two
+    warpgroups take whole tiles in turn, so that one stores while the other multiplies.
+
+    "multistage" runs on every GPU, with `cp.async` and `mma.sync`; its warpgroups split each tile by columns.
+    "tmem" is Blackwell's, and in "tmem_pair" two blocks multiply their tiles as one of twice the rows.
     """
 
     rows: int
@@ -29,32 +41,44 @@ class Tiling:
     swap: bool = False
 
     def __post_init__(self) -> None:
-        for name, allowed in (
-            ("rows", (64, 128, 192, 256)),
-            ("depth", (64, 128, 256)),
-            ("schedule", _SCHEDULES),
-        ):
-            if getattr(self, name) not in allowed:
-                raise ValueError(f"{name} is {getattr(self, name)!r}; use one of {allowed}")
-        if self.cols not in range(8, 257, 8):
-            raise ValueError(f"cols is {self.cols!r}; use a multiple of 8 from 8 to 256")
+        if self.schedule not in _SCHEDULES:
+            raise ValueError(f"schedule is {self.schedule!r}; use one of {_SCHEDULES}")
+        for name, sizes in zip(("rows", "cols", "depth"), _SIZES[self.schedule], strict=True):
+            if getattr(self, name) not in sizes:
+                allowed = f"a multiple of {sizes[0]} up to 256" if isinstance(sizes, range) else f"one of {sizes}"
+                raise ValueError(f"{name} is {getattr(self, name)!r}; in the {self.schedule} schedule use {allowed}")
         needed = self.accumulators * (3 if self.schedule == "overlapped" else 2) // 2
-        if needed > (limit := 128 if self.warpgroups == 3 else 208):
+        if needed > (limit := 128 if self.warpgroups == 3 or self.schedule == "multistage" else 208):
             raise ValueError(f"{self} keeps {needed} registers a thread and {limit} fit; use a smaller tile")
 
     @property
     def warpgroups(self) -> int:
-        """The warpgroups that multiply."""
+        """The warpgroups that hold accumulators, or that drain them from tensor memory."""
+        if self.schedule == "multistage":
+            return 2 if self.cols >= 128 else 1
         return 2 if self.schedule == "pingpong" or self.rows == 256 else self.rows // 64
 
     @property
     def warpgroup_rows(self) -> int:
-        return self.rows if self.schedule == "pingpong" else self.rows // self.warpgroups
+        return self.rows if self.schedule in ("pingpong", "multistage") else self.rows // self.warpgroups
+
+    @property
+    def warpgroup_cols(self) -> int:
+        return self.cols // self.warpgroups if self.schedule == "multistage" else self.cols
 
     @property
     def accumulators(self) -> int:
         """Accumulator registers per thread."""
-        return self.warpgroup_rows * self.cols // 128
+        return self.warpgroup_rows * self.warpgroup_cols // 128
+
+    @property
+    def cta_group(self) -> int:
+        """The blocks that work on one MMA. Each holds an equal share of the second operand."""
+        return 2 if self.schedule == "tmem_pair" else 1
+
+    @property
+    def stage_bytes(self) -> int:
+        return 2 * (self.rows + self.cols // self.cta_group) * self.depth
 
     @property
     def sums_in_cluster(self) -> bool:
@@ -100,6 +124,10 @@ class GemmConfig:
                 f"cluster_split is {self.cluster_split}, which needs a cooperative tile of at most 128 × 128; "
                 "use global_split"
             )
+        if self.tiling.schedule == "multistage" and self.multicast != (1, 1):
+            raise ValueError(f"multicast is {self.multicast}, and the multistage schedule has no clusters; pass (1, 1)")
+        if self.multicast[0] % self.tiling.cta_group:
+            raise ValueError(f"multicast is {self.multicast}; tmem_pair needs whole pairs along the rows, as in (2, 1)")
 
     def to_numbers(self) -> list[int]:
         """The form in which a configuration passes through a torch operator."""

@@ -1,15 +1,17 @@
 """From accumulator registers to the output. Each warp works alone, on subtiles of 16 rows.
 
 A subtile arrives in the MMA's layout: element i of lane t is row t / 4 + 8 (i / 2 % 2), column 8 (i / 4) + 2 (t % 4) +
-i % 2. It gets its bias, is rounded, and goes through the warp's own staging buffers in shared memory.
+i % 2. It gets its bias and activation, is rounded, and goes through the warp's own staging buffers in shared memory.
 """
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64, Numeric
 
+from cute_kernels.gemm.activation import activate
 from cute_kernels.gemm.problem import Problem, is_row_major, memory_order, tma_can_store
 from cute_kernels.indexing import offset, round_up
 from cute_kernels.runtime.arguments import Address
@@ -31,6 +33,20 @@ class Subtile:
 
     def of(self, registers: cute.Tensor) -> cute.Tensor:
         return cute.make_tensor(registers.iterator + self.start, cute.make_layout(self.width // 2))
+
+
+class Sums(Protocol):
+    """A warp's accumulators, wherever the architecture keeps them."""
+
+    def read(self, subtile: Subtile) -> cute.TensorSSA: ...
+
+
+@dataclass(frozen=True)
+class Registers:
+    acc: cute.Tensor
+
+    def read(self, subtile: Subtile) -> cute.TensorSSA:
+        return subtile.of(self.acc).load()
 
 
 def subtile_widths(cols: int, itemsize: int) -> list[int]:
@@ -178,8 +194,32 @@ class StridedOutput:
 
 
 @dataclass(frozen=True)
+class VectorOutput(StridedOutput):
+    """An output that TMA could store to, in a kernel without TMA: each lane writes 16 bytes at a time."""
+
+    @cute.jit
+    def write(self, staged: cute.Tensor, row_major: Constexpr[bool], at: Corner) -> None:
+        lines, length = staged.shape if cutlass.const_expr(row_major) else staged.shape[::-1]
+        size = 128 // self.dtype.width
+        lanes, vector = length // size, cute.make_layout(size)
+        line, place = threads.lane_index() >> (lanes.bit_length() - 1), (threads.lane_index() & (lanes - 1)) * size
+        coords = (at.row + line, at.col + place) if cutlass.const_expr(row_major) else (at.col + line, at.row + place)
+        start = offset((*at.batch, coords[0]), self.strides[:-1]) + coords[1]
+        threads.sync_warp()
+        for first in cutlass.range_constexpr(0, lines, 32 // lanes):
+            source = staged.iterator + cute.assume((first + line) * length + place, divby=size)
+            target = self.start + cute.assume(start + first * self.strides[-2], divby=size)
+            values = cute.make_tensor(source, vector).load()
+            if (coords[0] + first < self.sizes[0]) & (coords[1] < self.sizes[1]):
+                cute.make_tensor(target, vector).store(values)
+
+
+@dataclass(frozen=True)
 class Epilogue:
-    """Each warp has `buffers` staging buffers of `buffer_bytes`, from byte `offset` of shared memory on."""
+    """Each warp has `buffers` staging buffers of `buffer_bytes`, from byte `offset` of shared memory on.
+
+    A `portable` epilogue uses neither TMA nor stmatrix, which sm_80 lacks.
+    """
 
     output: TmaOutput | StridedOutput
     bias: Bias | None
@@ -187,13 +227,17 @@ class Epilogue:
     offset: Constexpr[int]
     buffers: Constexpr[int]
     buffer_bytes: Constexpr[int]
+    activation: Constexpr[str | None]
+    portable: Constexpr[bool]
 
     @staticmethod
-    def of(problem: Problem, cols: int, offset: int, buffers: int, evict_first: bool) -> "Epilogue":
+    def of(
+        problem: Problem, cols: int, offset: int, buffers: int, evict_first: bool = False, *, portable: bool = False
+    ) -> "Epilogue":
         out, bias = problem.out, Bias.of(problem)
-        output = _output(out, cols, cache.EVICT_FIRST if evict_first else cache.EVICT_NORMAL)
+        output = _output(out, cols, cache.EVICT_FIRST if evict_first else cache.EVICT_NORMAL, portable)
         size = buffer_bytes(cols, out.itemsize)
-        return Epilogue(output, bias, is_row_major(out), offset, buffers, size)
+        return Epilogue(output, bias, is_row_major(out), offset, buffers, size, problem.activation, portable)
 
     @property
     def dtype(self) -> type[Numeric]:
@@ -205,7 +249,8 @@ class Epilogue:
 
     def finish(self, sums: cute.TensorSSA, fetched: list[Numeric], subtile: Subtile) -> cute.TensorSSA:
         """The output values of a subtile."""
-        return (sums if self.bias is None else sums + self.bias.spread(fetched, subtile)).to(self.dtype)
+        sums = sums if self.bias is None else sums + self.bias.spread(fetched, subtile)
+        return activate(self.activation, sums).to(self.dtype)
 
     def store(self, values: cute.Tensor, subtile: Subtile, count: int, corner: Corner, warp: Int32) -> None:
         """Write one of a warp's `count` subtiles, from registers."""
@@ -215,10 +260,18 @@ class Epilogue:
         strides = (subtile.width, 1) if self.row_major else (1, ROWS)
         swizzle = _swizzle(max(strides) * self.dtype.width // 8)
         staged = smem.tensor(start, self.dtype, (ROWS, subtile.width), strides, swizzle)
-        (_stage_words if self.dtype.width == 32 else _stage_matrices)(staged, values, self.row_major)
+        (_stage_elements if self.dtype.width == 32 or self.portable else _stage_matrices)(staged, values, self.row_major)
         self.output.write(
             staged, self.row_major, Corner(corner.row + subtile.row, corner.col + subtile.col, corner.batch)
         )
+
+    def write(self, sums: Sums, rows: int, cols: int, corner: Corner, warp: Int32) -> None:
+        """`fetch`, `finish` and `store` for all of a warp's share of `rows` × `cols` accumulators."""
+        fetched, pieces = self.fetch(corner, rows, cols), subtiles(rows, cols, self.dtype.width // 8)
+        for subtile in pieces:
+            values = cute.make_rmem_tensor(subtile.width // 2, self.dtype)
+            values.store(self.finish(sums.read(subtile), fetched, subtile))
+            self.store(values, subtile, len(pieces), corner, warp)
 
     def skip(self) -> None:
         """In place of `store` for a subtile that is another block's, so that the buffers keep their turns."""
@@ -229,10 +282,13 @@ class Epilogue:
         self.output.wait_for_buffer(0)
 
 
-def _output(out: View, cols: int, policy: int) -> TmaOutput | StridedOutput:
+def _output(out: View, cols: int, policy: int, portable: bool) -> TmaOutput | StridedOutput:
     stored = memory_order(out)
+    strides = tuple(map(Int64, stored.strides))
     if not tma_can_store(out):
-        return StridedOutput(Address(out, out.itemsize), tuple(map(Int64, stored.strides)), stored.shape[-2:])
+        return StridedOutput(Address(out, out.itemsize), strides, stored.shape[-2:])
+    if portable:
+        return VectorOutput(Address(out, 16), strides, stored.shape[-2:])
     widths = tuple(dict.fromkeys(subtile_widths(cols, out.itemsize)))
     boxes = [(width, ROWS) if is_row_major(out) else (ROWS, width) for width in widths]
     ones = (1,) * (len(out.shape) - 2)
@@ -250,7 +306,7 @@ def _stage_matrices(staged: cute.Tensor, values: cute.Tensor, row_major: bool) -
         matrix.store(start + col * staged.stride[1], fragment, transpose=not row_major)
 
 
-def _stage_words(staged: cute.Tensor, values: cute.Tensor, row_major: bool) -> None:
+def _stage_elements(staged: cute.Tensor, values: cute.Tensor, row_major: bool) -> None:
     lane, (down, across) = threads.lane_index(), staged.stride
     place = cute.assume((lane >> 2) * down + (lane & 3) * 2 * across, divby=2 if row_major else 1)
     layout = cute.make_layout((2, 2, staged.shape[1] // 8), stride=(across, 8 * down, 8 * across))

@@ -1,7 +1,7 @@
 """Split-K across clusters: each part goes to global memory, and a second kernel adds the parts in a fixed order.
 
-A part is stored as the accumulators are held, so that every warp writes whole lines: by tile, then by warp, then in
-quads of 4 floats for each of the 32 lanes. The second kernel finds each quad's place in the output.
+A part is stored as the accumulators are held, so that every warp writes whole lines: by tile, then in
+quads of 16 rows by 8 columns, 4 floats for each of the 32 lanes. The second kernel finds each quad's place.
 """
 
 import math
@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32, Int64
+from cutlass import Constexpr, Float32, Int32, Int64
 
+from cute_kernels.gemm.activation import activate
 from cute_kernels.gemm.config import Tiling
 from cute_kernels.gemm.epilogue import ROWS, Bias, Subtile
 from cute_kernels.gemm.problem import Problem
@@ -23,6 +24,11 @@ from primitives import View, grid, memory, threads
 _QUAD = 32 * 4
 _LINE_BYTES = 128
 _LINE_LANES = _LINE_BYTES // 16
+
+
+def quad_at(tiling: Tiling, row: Int32 | int, col: Int32 | int) -> Int32:
+    """The number in its tile of the quad that starts at this row and column."""
+    return (row >> 4) * (tiling.cols // 8) + (col >> 3)
 
 
 @dataclass(frozen=True)
@@ -40,10 +46,10 @@ class GlobalSum:
     def nbytes(scheduler: Scheduler) -> int:
         return 4 * scheduler.units * scheduler.sharers * math.prod(scheduler.tile)
 
-    def store(self, sums: cute.TensorSSA, subtile: Subtile, tiling: Tiling, slot: Int32, warp: Int32) -> None:
-        """Write a subtile of the tile with this `Work.slot`. `warp` counts among the warps that share the tile."""
+    def store(self, sums: cute.TensorSSA, subtile: Subtile, tiling: Tiling, slot: Int32, first_quad: Int32) -> None:
+        """Write a subtile of the tile with this `Work.slot`. The warp's first subtile starts at `first_quad`."""
         quad = (
-            Int64(slot) * (tiling.rows * tiling.cols // _QUAD) + warp * (tiling.accumulators // 4) + subtile.start // 4
+            Int64(slot) * (tiling.rows * tiling.cols // _QUAD) + first_quad + quad_at(tiling, subtile.row, subtile.col)
         )
         layout = cute.make_layout((4, subtile.width // 8), stride=(1, _QUAD))
         cute.make_tensor(self.lane_start(quad), layout).store(sums.reshape(layout.shape))
@@ -56,7 +62,7 @@ class GlobalSum:
 class Output:
     """The output in the kernel's orientation, and how a tile's quads are numbered.
 
-    From the slowest: the tile's place in its cluster, the warpgroup, its warp, its block of 64 rows, and 8 columns.
+    From the slowest: the tile's place in its cluster, 16 rows, and 8 columns.
     """
 
     start: cute.Pointer
@@ -64,17 +70,17 @@ class Output:
     sizes: tuple[Int32, Int32]
     quads: tuple[Divisor, ...]
     part_quads: Int32
+    activation: Constexpr[str | None]
 
 
 @cute.kernel
 def sum_parts(scheduler: Scheduler, sums: GlobalSum, bias: Bias | None, out: Output) -> None:
     lane, quad = threads.lane_index(), cute.arch.block_idx()[0] * 4 + threads.warp_index()
-    unit, across, down, warpgroup, warp, block, group = unravel(quad, out.quads)
+    unit, across, down, strip, group = unravel(quad, out.quads)
     work = scheduler.work(unit, (down, across, Int32(0)))
-    row = work.row + (warpgroup * out.quads[-2].value + block) * 64 + warp * ROWS + (lane >> 2)
+    row = work.row + strip * ROWS + (lane >> 2)
     col = work.col + group * 8 + (lane & 3) * 2
-    grid.wait_for_previous()
-    grid.launch_dependents()
+    grid.follow_previous()
 
     total = cute.full((4,), 0, Float32)
     if (row < out.sizes[0]) & (col < out.sizes[1]):
@@ -86,8 +92,9 @@ def sum_parts(scheduler: Scheduler, sums: GlobalSum, bias: Bias | None, out: Out
         if cutlass.const_expr(bias is not None):
             assert bias is not None
             value += Float32(bias.at(at[0 if bias.along_rows else 1]))
+        result = activate(out.activation, cute.full((1,), value, Float32))[0].to(out.start.dtype)
         inside = (at[0] < out.sizes[0]) & (at[1] < out.sizes[1])
-        memory.store_if(inside, out.start + offset((*work.batch, *at), out.strides), value.to(out.start.dtype))
+        memory.store_if(inside, out.start + offset((*work.batch, *at), out.strides), result)
 
     # The parts are dead now. Dropping their lines saves writing them out to memory.
     threads.sync_warp()
@@ -99,12 +106,12 @@ def sum_parts(scheduler: Scheduler, sums: GlobalSum, bias: Bias | None, out: Out
 def launch(problem: Problem, tiling: Tiling, scheduler: Scheduler, sums: GlobalSum) -> Launch:
     """Add up `sums`, with the bias, into the output. With no parts, this is the product for K = 0."""
     out, (height, width) = problem.out, scheduler.multicast
-    sizes = (width, height, tiling.rows // tiling.warpgroup_rows, 4, tiling.warpgroup_rows // 64, tiling.cols // 8)
+    sizes = (width, height, tiling.rows // ROWS, tiling.cols // 8)
     quads = scheduler.units // max(sums.parts, 1) * math.prod(sizes)
     if quads >= 2**31:
         raise ValueError(
             f"the output has shape {out.shape}; with K = 0 or a global split, keep it below 2**37 elements"
         )
-    strides = tuple(map(Int64, out.strides))
-    output = Output(Address(out, out.itemsize), strides, out.shape[-2:], tuple(map(Divisor.of, sizes)), quads)
+    strides, divisors = tuple(map(Int64, out.strides)), tuple(map(Divisor.of, sizes))
+    output = Output(Address(out, out.itemsize), strides, out.shape[-2:], divisors, quads, problem.activation)
     return Launch(sum_parts, scheduler, sums, Bias.of(problem), output, grid=quads // 4, block=128, dependent=True)

@@ -1,15 +1,14 @@
 """The Hopper kernel: persistent, with one TMA producer thread and one to three warpgroups on WGMMA."""
 
-import functools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr
 
-from cute_kernels.gemm.cluster_sum import ClusterSum, inbox_bytes
-from cute_kernels.gemm.config import MAX_STAGES, GemmConfig, Tiling
-from cute_kernels.gemm.epilogue import Epilogue, buffer_bytes, subtiles
+from cute_kernels.gemm.cluster_sum import ClusterSum
+from cute_kernels.gemm.config import GemmConfig, Tiling
+from cute_kernels.gemm.epilogue import Epilogue, subtiles
 from cute_kernels.gemm.global_sum import GlobalSum
 from cute_kernels.gemm.hopper_consumer import Consumer
 from cute_kernels.gemm.operand import Operand
@@ -17,41 +16,13 @@ from cute_kernels.gemm.pipeline import Pipeline
 from cute_kernels.gemm.prefetch import Prefetch
 from cute_kernels.gemm.problem import Problem
 from cute_kernels.gemm.scheduler import Scheduler
-from cute_kernels.indexing import Divisor, round_up
+from cute_kernels.gemm.shared_memory import BARRIER_BYTES, SHARED_BYTES, SharedMemory, fit_stages
+from cute_kernels.indexing import Divisor
 from cute_kernels.runtime.launch import Launch
 from primitives import cluster, mbarrier, threads
 
-SHARED_BYTES = 227 * 1024
 PAIRED_SHARED_BYTES = 113 * 1024
 """The most that a block can take and still share its SM with another."""
-_BARRIER_BYTES = 1024
-
-
-@dataclass(frozen=True)
-class SharedMemory:
-    """A block's shared memory: barriers, the epilogue's staging buffers, the stages, and the inbox of a split."""
-
-    buffers: int
-    stages_offset: int
-    stage_bytes: int
-    inbox_bytes: int
-
-    @staticmethod
-    @functools.cache
-    def of(tiling: Tiling, out_itemsize: int, cluster_split: int) -> "SharedMemory":
-        pieces, warps = subtiles(tiling.warpgroup_rows, tiling.cols, out_itemsize), 4 * tiling.warpgroups
-        stage_bytes = 2 * (tiling.rows + tiling.cols) * tiling.depth
-        single, double = (
-            _BARRIER_BYTES + round_up(count * warps * buffer_bytes(tiling.cols, out_itemsize), 1024) for count in (1, 2)
-        )
-        # A second staging buffer is worth less than a stage.
-        free = (SHARED_BYTES - double) // stage_bytes == (SHARED_BYTES - single) // stage_bytes
-        buffers = 2 if len(pieces) > 1 and (free or tiling.sums_in_cluster) else 1
-        inbox = inbox_bytes(len(pieces) * warps, pieces[0].width, cluster_split)
-        return SharedMemory(buffers, double if buffers == 2 else single, stage_bytes, inbox)
-
-    def stages_within(self, nbytes: int) -> int:
-        return min(MAX_STAGES, (nbytes - self.stages_offset - self.inbox_bytes) // self.stage_bytes)
 
 
 def _register_shares(tiling: Tiling) -> tuple[int, ...]:
@@ -76,9 +47,7 @@ def launch(problem: Problem, config: GemmConfig, scheduler: Scheduler, global_su
     """The launch for a problem whose operands TMA can load, with at most one slice of K for each step."""
     tiling = config.tiling
     memory = SharedMemory.of(tiling, problem.out.itemsize, config.cluster_split)
-    stages = min(config.stages, memory.stages_within(SHARED_BYTES))
-    if stages < 2:
-        raise ValueError(f"config is {config}, whose stages do not fit in shared memory; use a smaller tile or depth")
+    stages = fit_stages(config, memory.stages_within(SHARED_BYTES))
     a, b = Operand.of(problem.a, tiling.rows, tiling.depth), Operand.of(problem.b, tiling.cols, tiling.depth)
     end = memory.stages_offset + stages * memory.stage_bytes
     cluster_sum = None
@@ -92,7 +61,7 @@ def launch(problem: Problem, config: GemmConfig, scheduler: Scheduler, global_su
         scheduler,
         Pipeline(a, b, memory.stages_offset, Divisor.of(stages), Pipeline.row_mask(config.multicast)),
         Prefetch.of(config.prefetch, a, b, scheduler),
-        Epilogue.of(problem, tiling.cols, _BARRIER_BYTES, memory.buffers, config.evict_output),
+        Epilogue.of(problem, tiling.cols, BARRIER_BYTES, memory.buffers, config.evict_output),
         cluster_sum,
         global_sum,
         grid=scheduler.grid,

@@ -9,7 +9,7 @@ from cutlass import Constexpr, Float32, Int32
 from cute_kernels.gemm.cluster_sum import ClusterSum
 from cute_kernels.gemm.config import Tiling
 from cute_kernels.gemm.epilogue import ROWS, Corner, Epilogue, Subtile, subtiles
-from cute_kernels.gemm.global_sum import GlobalSum
+from cute_kernels.gemm.global_sum import GlobalSum, quad_at
 from cute_kernels.gemm.pipeline import Pipeline
 from cute_kernels.gemm.scheduler import Scheduler, Work
 from primitives import grid, threads, wgmma
@@ -47,7 +47,8 @@ class Consumer:
         self.epilogue.store(subtile.of(values), subtile, len(self.subtiles), corner, self.warp)
 
     def store_part(self, sums: cute.TensorSSA, subtile: Subtile, slot: Int32) -> None:
-        self.global_sum.store(sums, subtile, self.tiling, slot, 4 * self.share + (self.warp & 3))
+        strip = self.share * (self.tiling.warpgroup_rows // ROWS) + (self.warp & 3)
+        self.global_sum.store(sums, subtile, self.tiling, slot, strip * quad_at(self.tiling, ROWS, 0))
 
     def release(self, stage: Int32, when: cutlass.Boolean | bool = True) -> None:
         """Tell the producer of every block that loads for this one, a lane each."""

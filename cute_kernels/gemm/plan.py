@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from cute_kernels.gemm import cost, global_sum, hopper, repack
+from cute_kernels.gemm import architectures, global_sum, repack
 from cute_kernels.gemm.config import GemmConfig, Tiling
 from cute_kernels.gemm.global_sum import GlobalSum
 from cute_kernels.gemm.problem import Problem, tma_can_load
@@ -11,6 +11,7 @@ from cute_kernels.gemm.scheduler import Scheduler
 from cute_kernels.indexing import ceil_div
 from cute_kernels.runtime.device import Device
 from cute_kernels.runtime.launch import Launch, Placeholder
+from primitives import View
 
 
 class Planner:
@@ -28,31 +29,31 @@ class Planner:
     def add(self, problem: Problem) -> None:
         k = problem.sizes[2]
         if k > 0:
-            problem = self._loadable(problem)
-        config = _fit_splits(self.config or cost.choose(problem, self.device), k) if k else GemmConfig(Tiling(64, 64))
+            a, b = self.loadable(problem.a, problem.b)
+            problem = replace(problem, a=a, b=b)
+        config = _fit_splits(self.config or architectures.choose(problem, self.device), k) if k else GemmConfig(Tiling(64, 64))
         problem = problem.swapped() if config.tiling.swap else problem
         scheduler = Scheduler.of(problem, config, self.device.sm_count)
         buffer = Placeholder()
         sums = GlobalSum.of(buffer, config.global_split if k else 0)
         if k > 0:
-            self.products.append(hopper.launch(problem, config, scheduler, sums))
+            self.products.append(architectures.launch(problem, config, self.device, scheduler, sums))
         if sums.parts != 1:
             self.products.append(global_sum.launch(problem, config.tiling, scheduler, sums))
         if sums.parts > 1:
             self.buffers[buffer] = GlobalSum.nbytes(scheduler)
 
-    def _loadable(self, problem: Problem) -> Problem:
-        """The problem with each operand that TMA cannot load, or that must be copied, replaced by a padded copy."""
-        pairs = []
-        for name, view in (("a", problem.a), ("b", problem.b)):
+    def loadable(self, *operands: View) -> list[View]:
+        """The operands, with each that 16-byte loads cannot read, or that must be copied, replaced by a padded copy."""
+        views, pairs = list(operands), []
+        for i, view in enumerate(operands):
             if view.source in self.must_copy or not tma_can_load(view):
                 buffer = Placeholder()
-                copy, self.buffers[buffer] = repack.padded(view, buffer)
-                pairs.append((view, copy))
-                problem = replace(problem, a=copy) if name == "a" else replace(problem, b=copy)
+                views[i], self.buffers[buffer] = repack.padded(view, buffer)
+                pairs.append((view, views[i]))
         if pairs:
             self.copies.append(repack.launch(pairs))
-        return problem
+        return views
 
 
 def _fit_splits(config: GemmConfig, k: int) -> GemmConfig:

@@ -47,7 +47,7 @@ class Problem:
     """`out = a @ b.mT + bias` with `a` [*batch, M, K], `b` [*batch, N, K] and `out` [*batch, M, N].
 
     All three have the same batch shape, of one to three dimensions; broadcasting is a stride of 0. `bias` is a vector
-    along the `bias_axis` of `out`.
+    along the `bias_axis` of `out`. `activation`, a name in `activation.FUNCTIONS`, is applied last.
     """
 
     a: View
@@ -55,6 +55,7 @@ class Problem:
     out: View
     bias: View | None = None
     bias_axis: Literal["rows", "cols"] = "cols"
+    activation: str | None = None
 
     @property
     def batch(self) -> tuple[int, ...]:

@@ -79,8 +79,7 @@ class Copy:
         # The last element of an odd row is read twice; its second copy lands in the padding.
         second = Int64(2 * pair + 1 < self.length) * self.source_strides[-1]
         last = self.rows - 1 - row
-        grid.wait_for_previous()
-        grid.launch_dependents()
+        grid.follow_previous()
         if (2 * pair < self.length) & (last >= 0):
             places = [Int64(cutlass.min(i * gap, last)) * self.source_strides[-2] for i in range(_ROWS_PER_THREAD)]
             halves = [((source + place).load(), (source + (place + second)).load()) for place in places]

@@ -19,7 +19,7 @@ from cutlass._mlir.dialects import llvm, vector
 
 from cute_kernels.runtime import cache
 from cute_kernels.runtime.arguments import Group
-from cute_kernels.runtime.device import Dim3
+from cute_kernels.runtime.device import Device, Dim3
 from cute_kernels.runtime.parameters import keep_parameters
 from primitives import debug
 
@@ -148,7 +148,7 @@ def _compile(program: Program, arch: str, simulated: bool, after_trace: Callable
     with tempfile.TemporaryDirectory() as scratch:
         options = f"--enable-tvm-ffi --gpu-arch {arch} --keep-ptx --dump-dir {shlex.quote(scratch)}"
         result = cute.compile(
-            _launcher(program),
+            _launcher(program, arch),
             *args,
             options=options + " --generate-line-info" * simulated,
             no_jit_engine=True,
@@ -161,7 +161,7 @@ def _compile(program: Program, arch: str, simulated: bool, after_trace: Callable
         return Compiled(ptx, Path(scratch, "launch.o").read_bytes())
 
 
-def _launcher(program: Program) -> Any:
+def _launcher(program: Program, arch: str) -> Any:
     """The host function `(anchor, table, *addresses, stream)` that encodes the tensor maps and launches.
 
     `table` is the address of the numbers, as int64. As arguments, each would get its own type check, and those would
@@ -186,7 +186,7 @@ def _launcher(program: Program) -> Any:
             min_blocks_per_mp=program.blocks_per_sm,
             # Left open, the DSL asks the driver for the carve-out, and there may be no driver.
             preferred_smem_carveout=100 if program.blocks_per_sm > 1 else None,
-            use_pdl=program.dependent,
+            use_pdl=program.dependent and Device(arch, 0).sm >= 90,
             stream=stream,
         )
 

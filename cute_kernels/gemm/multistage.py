@@ -1,0 +1,140 @@
+"""The kernel for every GPU from sm_80 on: persistent, with `cp.async`, `ldmatrix` and `mma.sync` in every warp.
+
+A warp holds the rows that it would under WGMMA, 16 of every 64, so the epilogue is that of the other kernels.
+"""
+
+from dataclasses import dataclass, replace
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Constexpr, Float32, Int32
+
+from cute_kernels.gemm.config import GemmConfig, Tiling
+from cute_kernels.gemm.copied_operand import CopiedOperand
+from cute_kernels.gemm.destination import Destination
+from cute_kernels.gemm.epilogue import ROWS, Epilogue, Registers, buffer_bytes
+from cute_kernels.gemm.global_sum import GlobalSum
+from cute_kernels.gemm.problem import Problem
+from cute_kernels.gemm.scheduler import Scheduler, Work
+from cute_kernels.gemm.shared_memory import fit_stages
+from cute_kernels.runtime.device import Device
+from cute_kernels.runtime.launch import Launch
+from primitives import cp_async, grid, smem, threads, warp_mma
+
+_MAX_STAGES = 5
+_MMA_DEPTH = 16
+
+Fragments = tuple[cute.Tensor, cute.Tensor]
+
+
+def _staging_bytes(tiling: Tiling) -> int:
+    """One buffer a warp, of the size that the widest output type takes."""
+    return 4 * tiling.warpgroups * buffer_bytes(tiling.warpgroup_cols, 4)
+
+
+def room_for_stages(tiling: Tiling, device: Device) -> int:
+    return min(_MAX_STAGES, (device.shared_bytes - _staging_bytes(tiling)) // tiling.stage_bytes)
+
+
+def launch(problem: Problem, config: GemmConfig, device: Device, scheduler: Scheduler, sums: GlobalSum) -> Launch:
+    """The launch for a problem whose operands' lines start on 16 bytes."""
+    tiling = replace(config.tiling, swap=False)
+    stages = fit_stages(config, room_for_stages(tiling, device))
+    a, b = CopiedOperand.of(problem.a, tiling.rows, tiling.depth), CopiedOperand.of(problem.b, tiling.cols, tiling.depth)
+    end = stages * tiling.stage_bytes
+    return Launch(
+        multistage_gemm,
+        MainLoop(tiling, stages, a, b, scheduler),
+        Epilogue.of(problem, tiling.warpgroup_cols, end, 1, portable=True),
+        sums,
+        grid=scheduler.grid,
+        block=128 * tiling.warpgroups,
+        shared_bytes=end + _staging_bytes(tiling),
+        dependent=True,
+    )
+
+
+@dataclass(frozen=True)
+class MainLoop:
+    """Copies run `stages - 1` steps ahead of the multiplies, and fragment reads 16 of K ahead.
+
+    Each step commits one group of copies, and steps past the end of K copy zeros.
+    """
+
+    tiling: Constexpr[Tiling]
+    stages: Constexpr[int]
+    a: CopiedOperand
+    b: CopiedOperand
+    scheduler: Scheduler
+
+    def _stage(self, index: Int32 | int) -> tuple[cute.Pointer, cute.Pointer]:
+        start = smem.element(smem.dynamic(), index, self.tiling.stage_bytes)
+        return start, start + self.a.nbytes
+
+    def _copy(self, work: Work, step: Int32 | int, stage: Int32 | int, share: slice) -> None:
+        at = cutlass.min(step, work.steps) * self.scheduler.slices + work.first_step
+        for operand, target, row in zip((self.a, self.b), self._stage(stage), (work.row, work.col), strict=True):
+            operand.copy(target, (*work.batch, row, at * self.tiling.depth), 128 * self.tiling.warpgroups, share)
+
+    def _read(self, fragments: Fragments, lane_bytes: tuple[Int32, Int32], stage: Int32 | int, part: int) -> None:
+        a_stage, b_stage = self._stage(stage)
+        self.a.read(fragments[0], a_stage, lane_bytes[0], 64, part * _MMA_DEPTH)
+        self.b.read(fragments[1], b_stage, lane_bytes[1], 16, part * _MMA_DEPTH)
+
+    def _wait(self) -> None:
+        """Until the oldest step in flight has landed, and every warp has read the step before it."""
+        cp_async.wait(self.stages - 2)
+        threads.sync()
+
+    def start(self, work: Work) -> None:
+        """Start a tile's first copies."""
+        for step in range(self.stages - 1):
+            self._copy(work, step, step, slice(None))
+            cp_async.commit()
+
+    @cute.jit
+    def run(self, acc: cute.Tensor, work: Work, lane_bytes: tuple[Int32, Int32]) -> None:
+        """Multiply a tile that was started, and leave every stage free."""
+        parts, sizes = self.tiling.depth // _MMA_DEPTH, (self.tiling.rows // 8, self.tiling.warpgroup_cols // 2)
+        fragments = [tuple(cute.make_rmem_tensor(size, self.a.start.dtype) for size in sizes) for _ in range(2)]
+        acc.fill(0)
+        self._wait()
+        self._read(fragments[0], lane_bytes, 0, 0)
+        stage, free = Int32(0), Int32(self.stages - 1)
+        for step in cutlass.range(work.steps, unroll=1):
+            for part in cutlass.range_constexpr(parts - 1):
+                self._read(fragments[(part + 1) % 2], lane_bytes, stage, part + 1)
+                self._copy(work, step + (self.stages - 1), free, slice(part, None, parts - 1))
+                _multiply(acc, *fragments[part % 2])
+            cp_async.commit()
+            self._wait()
+            stage, free = Int32(cutlass.select_(stage == self.stages - 1, 0, stage + 1)), stage
+            self._read(fragments[0], lane_bytes, stage, 0)
+            _multiply(acc, *fragments[1])
+        cp_async.wait(0)
+        threads.sync()
+
+
+def _multiply(acc: cute.Tensor, a: cute.Tensor, b: cute.Tensor) -> None:
+    size = cute.size(b)
+    for i in range(cute.size(a) // 8):
+        sums = cute.make_tensor(acc.iterator + i * size, cute.make_layout(size))
+        warp_mma.mma(sums, cute.make_tensor(a.iterator + 8 * i, cute.make_layout(8)), b)
+
+
+@cute.kernel
+def multistage_gemm(loop: MainLoop, epilogue: Epilogue, global_sum: GlobalSum) -> None:
+    tiling, scheduler, warp = loop.tiling, loop.scheduler, threads.warp_index()
+    row, col = (warp & 3) * ROWS, (warp >> 2) * tiling.warpgroup_cols
+    lane_bytes = loop.a.lane_byte(row, rows_first=True), loop.b.lane_byte(col, rows_first=False)
+    acc = cute.make_rmem_tensor(tiling.accumulators, Float32)
+    unit = scheduler.first_unit()
+    grid.follow_previous()
+    loop.start(scheduler.work(unit))
+    while unit < scheduler.units:
+        work = scheduler.work(unit)
+        loop.run(acc, work, lane_bytes)
+        unit += scheduler.clusters
+        if unit < scheduler.units:
+            loop.start(scheduler.work(unit))
+        Destination(tiling, epilogue, global_sum, warp, row, col).write(work, Registers(acc))
