@@ -2,9 +2,21 @@
 
 from cute_kernels import sim
 from cute_kernels.gemm.api import gemm
+from cute_kernels.gemm.chained.api import chained_gemm
 from cute_kernels.gemm.config import GemmConfig, Tiling
 from cute_kernels.movement.api import gather_rows, permute, scatter_add_rows
 from cute_kernels.runtime.launch import Launch
 from cute_kernels.sim import simulate
 
-__all__ = ["GemmConfig", "Launch", "Tiling", "gather_rows", "gemm", "permute", "scatter_add_rows", "sim", "simulate"]
+__all__ = [
+    "GemmConfig",
+    "Launch",
+    "Tiling",
+    "chained_gemm",
+    "gather_rows",
+    "gemm",
+    "permute",
+    "scatter_add_rows",
+    "sim",
+    "simulate",
+]

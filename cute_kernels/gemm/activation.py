@@ -1,21 +1,35 @@
 """The named activations, as functions of float32 sums. All of them pass NaN on, and map 0 to 0."""
 
+import functools
 import math
 from collections.abc import Callable
 
 import cutlass.cute as cute
+
+_TAIL_TERMS = tuple(term / 2 for term in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592))
 
 
 def _relu(x: cute.TensorSSA) -> cute.TensorSSA:
     return cute.where(x <= 0, cute.zeros_like(x), x)
 
 
+def _reciprocal(x: cute.TensorSSA) -> cute.TensorSSA:
+    return cute.math.rcp(x, approx=True, ftz=True)
+
+
+def _exp(x: cute.TensorSSA, scale: float) -> cute.TensorSSA:
+    return cute.math.exp2(x * (scale * math.log2(math.e)), fastmath=True)
+
+
 def _gelu(x: cute.TensorSSA) -> cute.TensorSSA:
-    return 0.5 * x * (1 + cute.math.erf(x * math.sqrt(0.5)))
+    """With the normal distribution's tail from Abramowitz and Stegun 7.1.26, which is within 1e-7 and has no branch."""
+    t = _reciprocal(1 + 0.3275911 * math.sqrt(0.5) * cute.math.absf(x))
+    tail = _exp(x * x, -0.5) * t * functools.reduce(lambda rest, term: rest * t + term, _TAIL_TERMS)
+    return x * cute.where(x < 0, tail, 1 - tail)
 
 
 def _times_sigmoid(x: cute.TensorSSA, gate: cute.TensorSSA) -> cute.TensorSSA:
-    return x / (1 + cute.math.exp2(gate * -math.log2(math.e), fastmath=True))
+    return x * _reciprocal(1 + _exp(gate, -1))
 
 
 def _gelu_tanh(x: cute.TensorSSA) -> cute.TensorSSA:

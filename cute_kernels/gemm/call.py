@@ -11,15 +11,15 @@ from cute_kernels.runtime.device import device_of
 from cute_kernels.runtime.launch import Placeholder
 from cute_kernels.runtime.sequence import LaunchSequence
 
-_INPUT_TYPES = (torch.bfloat16, torch.float16)
-_OUTPUT_TYPES = (*_INPUT_TYPES, torch.float32)
+INPUT_TYPES = (torch.bfloat16, torch.float16)
+_OUTPUT_TYPES = (*INPUT_TYPES, torch.float32)
 
 
 def check(
     a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, out_dtype: torch.dtype | None, config: object
 ) -> tuple[tuple[int, ...], torch.dtype]:
     """Refuse what `gemm` does not take, and return the shape and type of the result."""
-    checks.check_tensor("a", a, _INPUT_TYPES)
+    checks.check_tensor("a", a, INPUT_TYPES)
     checks.check_tensor("b", b, (a.dtype,))
     shape = shapes.result_shape(a.shape, b.shape)
     if out_dtype not in (None, *_OUTPUT_TYPES):
@@ -68,8 +68,7 @@ class Call:
         if 0 not in self._out.shape:
             for problem in shapes.problems(self._a, self._b, self._out, self._bias):
                 planner.add(problem)
-        arguments = [Placeholder() if view is None else view.source for view in self._views]
-        return LaunchSequence(planner.copies + planner.products, arguments, planner.buffers, self._device)
+        return planner.sequence([Placeholder() if view is None else view.source for view in self._views])
 
     def launches_into(self, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> LaunchSequence:
         """The launches for a caller's `out`: an operand whose memory it may overlap is copied first."""

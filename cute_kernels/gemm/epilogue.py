@@ -260,7 +260,9 @@ class Epilogue:
         strides = (subtile.width, 1) if self.row_major else (1, ROWS)
         swizzle = _swizzle(max(strides) * self.dtype.width // 8)
         staged = smem.tensor(start, self.dtype, (ROWS, subtile.width), strides, swizzle)
-        (_stage_elements if self.dtype.width == 32 or self.portable else _stage_matrices)(staged, values, self.row_major)
+        (_stage_elements if self.dtype.width == 32 or self.portable else _stage_matrices)(
+            staged, values, self.row_major
+        )
         self.output.write(
             staged, self.row_major, Corner(corner.row + subtile.row, corner.col + subtile.col, corner.batch)
         )

@@ -10,7 +10,7 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32
 
 from cute_kernels.gemm.config import GemmConfig, Tiling
-from cute_kernels.gemm.copied_operand import CopiedOperand
+from cute_kernels.gemm.copied_operand import CopiedOperand, Window
 from cute_kernels.gemm.destination import Destination
 from cute_kernels.gemm.epilogue import ROWS, Epilogue, Registers, buffer_bytes
 from cute_kernels.gemm.global_sum import GlobalSum
@@ -40,7 +40,10 @@ def launch(problem: Problem, config: GemmConfig, device: Device, scheduler: Sche
     """The launch for a problem whose operands' lines start on 16 bytes."""
     tiling = replace(config.tiling, swap=False)
     stages = fit_stages(config, room_for_stages(tiling, device))
-    a, b = CopiedOperand.of(problem.a, tiling.rows, tiling.depth), CopiedOperand.of(problem.b, tiling.cols, tiling.depth)
+    a, b = (
+        CopiedOperand.of(problem.a, tiling.rows, tiling.depth),
+        CopiedOperand.of(problem.b, tiling.cols, tiling.depth),
+    )
     end = stages * tiling.stage_bytes
     return Launch(
         multistage_gemm,
@@ -58,7 +61,7 @@ def launch(problem: Problem, config: GemmConfig, device: Device, scheduler: Sche
 class MainLoop:
     """Copies run `stages - 1` steps ahead of the multiplies, and fragment reads 16 of K ahead.
 
-    Each step commits one group of copies, and steps past the end of K copy zeros.
+    Each step commits one group of copies, and steps past the end of K copy nothing.
     """
 
     tiling: Constexpr[Tiling]
@@ -69,12 +72,33 @@ class MainLoop:
 
     def _stage(self, index: Int32 | int) -> tuple[cute.Pointer, cute.Pointer]:
         start = smem.element(smem.dynamic(), index, self.tiling.stage_bytes)
-        return start, start + self.a.nbytes
+        return start, start + self.a.stage.nbytes
 
-    def _copy(self, work: Work, step: Int32 | int, stage: Int32 | int, share: slice) -> None:
-        at = cutlass.min(step, work.steps) * self.scheduler.slices + work.first_step
-        for operand, target, row in zip((self.a, self.b), self._stage(stage), (work.row, work.col), strict=True):
-            operand.copy(target, (*work.batch, row, at * self.tiling.depth), 128 * self.tiling.warpgroups, share)
+    def _windows(self, work: Work, step: int) -> list[Window]:
+        k, block_size = work.first_step * self.tiling.depth, 128 * self.tiling.warpgroups
+        windows = [
+            self.a.window(work.batch, work.row, k, block_size),
+            self.b.window(work.batch, work.col, k, block_size),
+        ]
+        for _ in range(step):
+            windows = self._advanced(windows)
+        return windows
+
+    def _advanced(self, windows: list[Window]) -> list[Window]:
+        return [window.advanced(self.scheduler.slices * self.tiling.depth) for window in windows]
+
+    def _copy_whole(self, windows: list[Window], stage: Int32, part: int = 0, parts: int = 1) -> None:
+        for window, target in zip(windows, self._stage(stage), strict=True):
+            window.copy_whole(target, part, parts)
+
+    @cute.jit
+    def _finish_copies(self, windows: list[Window], stage: Int32) -> list[Window]:
+        """Close a step's group of copies, and return the next step's windows."""
+        if windows[0].is_ragged | windows[1].is_ragged:
+            for i in cutlass.range_constexpr(2):
+                windows[i].copy_rest(self._stage(stage)[i])
+        cp_async.commit()
+        return self._advanced(windows)
 
     def _read(self, fragments: Fragments, lane_bytes: tuple[Int32, Int32], stage: Int32 | int, part: int) -> None:
         a_stage, b_stage = self._stage(stage)
@@ -86,11 +110,13 @@ class MainLoop:
         cp_async.wait(self.stages - 2)
         threads.sync()
 
+    @cute.jit
     def start(self, work: Work) -> None:
         """Start a tile's first copies."""
-        for step in range(self.stages - 1):
-            self._copy(work, step, step, slice(None))
-            cp_async.commit()
+        windows = self._windows(work, 0)
+        for stage in cutlass.range(self.stages - 1, unroll=1):
+            self._copy_whole(windows, stage)
+            windows = self._finish_copies(windows, stage)
 
     @cute.jit
     def run(self, acc: cute.Tensor, work: Work, lane_bytes: tuple[Int32, Int32]) -> None:
@@ -100,18 +126,17 @@ class MainLoop:
         acc.fill(0)
         self._wait()
         self._read(fragments[0], lane_bytes, 0, 0)
-        stage, free = Int32(0), Int32(self.stages - 1)
-        for step in cutlass.range(work.steps, unroll=1):
+        stage, free, windows = Int32(0), Int32(self.stages - 1), self._windows(work, self.stages - 1)
+        for _ in cutlass.range(work.steps, unroll=1):
             for part in cutlass.range_constexpr(parts - 1):
                 self._read(fragments[(part + 1) % 2], lane_bytes, stage, part + 1)
-                self._copy(work, step + (self.stages - 1), free, slice(part, None, parts - 1))
+                self._copy_whole(windows, free, part, parts - 1)
                 _multiply(acc, *fragments[part % 2])
-            cp_async.commit()
+            windows = self._finish_copies(windows, free)
             self._wait()
             stage, free = Int32(cutlass.select_(stage == self.stages - 1, 0, stage + 1)), stage
             self._read(fragments[0], lane_bytes, stage, 0)
             _multiply(acc, *fragments[1])
-        cp_async.wait(0)
         threads.sync()
 
 

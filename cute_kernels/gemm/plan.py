@@ -1,6 +1,6 @@
 """Decide, once for each set of shapes and layouts, which launches compute a product."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from cute_kernels.gemm import architectures, global_sum, repack
@@ -11,6 +11,7 @@ from cute_kernels.gemm.scheduler import Scheduler
 from cute_kernels.indexing import ceil_div
 from cute_kernels.runtime.device import Device
 from cute_kernels.runtime.launch import Launch, Placeholder
+from cute_kernels.runtime.sequence import LaunchSequence
 from primitives import View
 
 
@@ -31,7 +32,11 @@ class Planner:
         if k > 0:
             a, b = self.loadable(problem.a, problem.b)
             problem = replace(problem, a=a, b=b)
-        config = _fit_splits(self.config or architectures.choose(problem, self.device), k) if k else GemmConfig(Tiling(64, 64))
+        config = (
+            _fit_splits(self.config or architectures.choose(problem, self.device), k)
+            if k
+            else GemmConfig(Tiling(64, 64))
+        )
         problem = problem.swapped() if config.tiling.swap else problem
         scheduler = Scheduler.of(problem, config, self.device.sm_count)
         buffer = Placeholder()
@@ -42,6 +47,10 @@ class Planner:
             self.products.append(global_sum.launch(problem, config.tiling, scheduler, sums))
         if sums.parts > 1:
             self.buffers[buffer] = GlobalSum.nbytes(scheduler)
+
+    def sequence(self, arguments: Sequence[Placeholder]) -> LaunchSequence:
+        """Compile the launches, to run on the tensors that stand behind `arguments`."""
+        return LaunchSequence(self.copies + self.products, arguments, self.buffers, self.device)
 
     def loadable(self, *operands: View) -> list[View]:
         """The operands, with each that 16-byte loads cannot read, or that must be copied, replaced by a padded copy."""

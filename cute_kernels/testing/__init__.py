@@ -3,7 +3,7 @@
 `cute_kernels.testing.strategies` adds hypothesis strategies, and `cute_kernels.testing.fixtures` is a pytest plugin.
 """
 
-from cute_kernels.testing.compare import Reference, assert_close, assert_equal, matmul_reference
+from cute_kernels.testing.compare import Reference, assert_close, assert_equal, chained_reference, matmul_reference
 from cute_kernels.testing.data import Guarded, Layout, random_values, small_integers
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "Reference",
     "assert_close",
     "assert_equal",
+    "chained_reference",
     "matmul_reference",
     "random_values",
     "small_integers",

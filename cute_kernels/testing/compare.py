@@ -53,6 +53,23 @@ def matmul_reference(a: torch.Tensor, b: torch.Tensor, *, tf32: bool = False, fp
     return Reference(left @ right, relative * (left.abs() @ right.abs()))
 
 
+_ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
+    None: torch.clone,
+    "relu": torch.relu,
+    "gelu": torch.nn.functional.gelu,
+    "gelu_tanh": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
+    "silu": torch.nn.functional.silu,
+}
+
+
+def chained_reference(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, activation: str | None = None) -> Reference:
+    """`activation(a @ b) @ c`, whose error includes rounding the intermediate to the type of `a`."""
+    hidden, limits = matmul_reference(a, b).apply(_ACTIVATIONS[activation], slope=1.13), torch.finfo(a.dtype)
+    error = hidden.error + limits.eps / 2 * (hidden.value.abs() + hidden.error + limits.smallest_normal)
+    result = matmul_reference(hidden.value, c)
+    return Reference(result.value, result.error + error @ c.double().abs())
+
+
 def assert_close(actual: torch.Tensor, expected: Reference | torch.Tensor) -> None:
     """Require each element within the reference's error plus one rounding to `actual`'s type.
 

@@ -1,0 +1,1 @@
+"""Two products back to back, with the intermediate kept on the chip."""
