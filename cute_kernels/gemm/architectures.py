@@ -16,16 +16,19 @@ _OWN_SCHEDULES = {
 }
 
 
+def schedules(arch: str) -> tuple[str, ...]:
+    return (*_OWN_SCHEDULES.get(arch, ()), "multistage")
+
+
 def check(device: Device, config: GemmConfig | None = None) -> None:
     """Refuse a device that has no kernel, or a configuration that is for another."""
     if device.sm not in SUPPORTED:
         names = ", ".join(f"sm_{sm}" for sm in SUPPORTED)
         raise ValueError(f"a is on a GPU of architecture {device.arch}; move it to one of {names}")
-    schedules = (*_OWN_SCHEDULES.get(device.arch, ()), "multistage")
-    if config is not None and config.tiling.schedule not in schedules:
+    if config is not None and config.tiling.schedule not in schedules(device.arch):
         raise ValueError(
             f"config has the schedule {config.tiling.schedule!r}, which {device.arch} cannot run; "
-            f"use one of {schedules}, or pass config=None"
+            f"use one of {schedules(device.arch)}, or pass config=None"
         )
 
 

@@ -153,7 +153,7 @@ class CopiedOperand:
         first_line, first_place = self.stage.stored(row, k)
         source = self.start.toint() + offset((*batch, first_line + line), self.strides) + 2 * Int64(first_place + place)
         left = self.sizes[0] - row, self.sizes[1] - k
-        own = map(_kept, (line, place, self.stage.byte(line, place)))
+        own = _kept(line), _kept(place), _kept(self.stage.byte(line, place))
         return Window(self.stage, block_size // lanes, *own, source, self.strides[-1], *left)
 
     def lane_byte(self, row: Int32, *, rows_first: bool) -> Int32:

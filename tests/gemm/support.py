@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import pytest
 import torch
 from hypothesis import strategies as st
 
@@ -10,6 +11,9 @@ from cute_kernels.testing import Guarded, Layout, assert_equal, matmul_reference
 from cute_kernels.testing import strategies as cks
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+ARCHS = ("sm_90a", "sm_100a", "sm_80")
+
+needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")]
 
 
 @dataclass(frozen=True)

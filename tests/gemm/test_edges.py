@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import cute_kernels as ck
+from cute_kernels.gemm import architectures
 from cute_kernels.testing import Layout, assert_equal, matmul_reference, small_integers
-from tests.gemm.support import BF16, FP16, FP32, Product, operands, plain
+from tests.gemm.support import ARCHS, BF16, FP16, FP32, Product, needs_gpu, operands, plain
 
-pytestmark = pytest.mark.backends("sm_90a", sm_count=2)
-needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")]
+pytestmark = pytest.mark.backends(*ARCHS, sm_count=2)
 
 CASES = {
     "rows that end inside 16 bytes": replace(plain(70, 470, 64), out=Layout((70, 470), (512, 1))),
@@ -44,11 +44,18 @@ def test_awkward_tensors(backend, name):
     CASES[name].check(backend.device)
 
 
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.backends("sm_80", simulated=False)
+def test_awkward_tensors_with_mma_sync(backend, name):
+    CASES[name].check(backend.device, ck.GemmConfig(ck.Tiling(128, 64, schedule="multistage")))
+
+
 @pytest.mark.parametrize("k", [8, 64])
-@pytest.mark.parametrize("schedule", ["cooperative", "overlapped", "pingpong"])
-def test_fewer_steps_than_stages_or_splits(backend, schedule, k):
-    config = ck.GemmConfig(ck.Tiling(128, 128, schedule=schedule), (2, 1), global_split=3, stages=4)
-    plain(*((520, 136) if backend.simulated else (5200, 1360)), k).check(backend.device, config)
+def test_fewer_steps_than_stages_or_splits(backend, k):
+    for schedule in architectures.schedules(backend.arch):
+        multicast = (1, 1) if schedule == "multistage" else (2, 1)
+        config = ck.GemmConfig(ck.Tiling(128, 128, schedule=schedule), multicast, global_split=3, stages=4)
+        plain(*((520, 136) if backend.simulated else (5200, 1360)), k).check(backend.device, config)
 
 
 @pytest.mark.parametrize("victim", ["a", "b", "both"])

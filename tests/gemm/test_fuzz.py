@@ -7,9 +7,9 @@ import cute_kernels as ck
 from cute_kernels.testing import assert_close, matmul_reference, random_values
 from cute_kernels.testing import strategies as cks
 from cute_kernels.testing.fixtures import fuzz
-from tests.gemm.support import BF16, FP16, FP32, plain, products
+from tests.gemm.support import ARCHS, BF16, FP16, FP32, plain, products
 
-pytestmark = pytest.mark.backends("sm_90a", sm_count=4)
+pytestmark = pytest.mark.backends(*ARCHS, sm_count=4)
 
 
 @pytest.mark.parametrize("bias", [False, True])
@@ -27,9 +27,22 @@ def test_many_batch_dimensions(backend, part, data):
     product.check(backend.device)
 
 
+@pytest.mark.parametrize(("dtype", "out_dtype", "bias"), [(BF16, BF16, False), (FP16, FP16, True), (BF16, FP32, True)])
+@pytest.mark.backends("sm_80", simulated=False)
+@fuzz(gpu=100, data=st.data())
+def test_any_shape_and_layout_with_mma_sync(backend, dtype, out_dtype, bias, data):
+    product = data.draw(products(largest=700, depth=1100, dtype=dtype, out_dtype=out_dtype, bias=bias))
+    product.check(backend.device, ck.GemmConfig(ck.Tiling(128, 64, schedule="multistage")))
+
+
+def name_of(value):
+    return f"{value.rows}x{value.cols}-{value.schedule}" if isinstance(value, ck.Tiling) else str(value)
+
+
 @st.composite
 def launches(draw, tiling):
-    multicast = draw(st.sampled_from([(1, 1), (2, 1), (1, 2), (2, 2), (3, 1), (1, 4), (4, 2)]))
+    shapes = [(1, 1), (2, 1), (1, 2), (2, 2), (3, 1), (1, 4), (4, 2)][: 1 if tiling.schedule == "multistage" else None]
+    multicast = draw(st.sampled_from([shape for shape in shapes if shape[0] % tiling.cta_group == 0]))
     most = 8 // (multicast[0] * multicast[1]) if tiling.sums_in_cluster else 1
     return ck.GemmConfig(
         tiling,
@@ -59,10 +72,50 @@ def launches(draw, tiling):
         (ck.Tiling(128, 208, schedule="pingpong"), "ntn", BF16),
         (ck.Tiling(64, 96, schedule="pingpong", swap=True), "tnt", FP32),
     ],
-    ids=lambda value: f"{value.rows}x{value.cols}-{value.schedule}" if isinstance(value, ck.Tiling) else str(value),
+    ids=name_of,
 )
+@pytest.mark.backends("sm_90a", sm_count=4)
 @fuzz(simulated=5, gpu=80, data=st.data())
 def test_any_launch_of_a_tiling(backend, tiling, majors, out_dtype, data):
+    check_any_launch(backend, tiling, majors, out_dtype, data)
+
+
+@pytest.mark.parametrize(
+    ("tiling", "majors", "out_dtype"),
+    [
+        (ck.Tiling(64, 16, 32, "multistage", swap=True), "tnn", BF16),
+        (ck.Tiling(128, 32, 128, "multistage"), "nnt", FP32),
+        (ck.Tiling(192, 128, 32, "multistage"), "ttt", FP16),
+        (ck.Tiling(128, 256, 32, "multistage"), "nnn", FP32),
+        (ck.Tiling(256, 128, 32, "multistage"), "ntn", BF16),
+    ],
+    ids=name_of,
+)
+@pytest.mark.backends("sm_80", sm_count=2)
+@fuzz(simulated=4, gpu=60, data=st.data())
+def test_any_launch_with_mma_sync(backend, tiling, majors, out_dtype, data):
+    check_any_launch(backend, tiling, majors, out_dtype, data)
+
+
+@pytest.mark.parametrize(
+    ("tiling", "majors", "out_dtype"),
+    [
+        (ck.Tiling(128, 16, 256, "tmem", swap=True), "tnn", BF16),
+        (ck.Tiling(128, 80, 128, "tmem"), "nnt", FP32),
+        (ck.Tiling(128, 256, 64, "tmem"), "ttn", FP16),
+        (ck.Tiling(128, 32, 128, "tmem_pair", swap=True), "ntn", FP32),
+        (ck.Tiling(128, 160, 64, "tmem_pair"), "tnt", BF16),
+        (ck.Tiling(128, 256, 64, "tmem_pair"), "ntn", BF16),
+    ],
+    ids=name_of,
+)
+@pytest.mark.backends("sm_100a", sm_count=4)
+@fuzz(simulated=5, gpu=80, data=st.data())
+def test_any_launch_with_tensor_memory(backend, tiling, majors, out_dtype, data):
+    check_any_launch(backend, tiling, majors, out_dtype, data)
+
+
+def check_any_launch(backend, tiling, majors, out_dtype, data):
     largest, depth = (600, 400) if backend.simulated else (3000, 1500)
     m, n, k = (data.draw(cks.sizes(maximum=top)) for top in (largest, largest, depth))
     plain(m, n, k, majors, bias=True, out_dtype=out_dtype).check(backend.device, data.draw(launches(tiling)))

@@ -7,9 +7,9 @@ import torch
 
 import cute_kernels as ck
 from cute_kernels.testing import assert_equal, matmul_reference, random_values, small_integers
-from tests.gemm.support import BF16, operands
+from tests.gemm.support import BF16, needs_gpu, operands
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")]
+pytestmark = needs_gpu
 
 WAYS = {
     "default": (1000, 1000, 1000, None),
@@ -18,7 +18,10 @@ WAYS = {
     "pingpong": (3000, 3000, 320, ck.GemmConfig(ck.Tiling(128, 128, schedule="pingpong"), (1, 2))),
     "cluster split": (16, 2048, 4096, ck.GemmConfig(ck.Tiling(64, 16, 128, swap=True), cluster_split=4)),
     "global split": (256, 256, 16384, ck.GemmConfig(ck.Tiling(128, 128), cluster_split=2, global_split=8)),
+    "mma.sync": (3000, 3000, 328, ck.GemmConfig(ck.Tiling(256, 128, 32, "multistage"))),
 }
+if torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0):
+    WAYS = {name: WAYS[name] for name in ("default", "repacked", "mma.sync")}
 every_way = pytest.mark.parametrize(("m", "n", "k", "config"), WAYS.values(), ids=WAYS)
 
 
@@ -60,7 +63,7 @@ def test_a_graph_replays_on_new_values(m, n, k, config):
         assert_equal(out, matmul_reference(a, b))
 
 
-@pytest.mark.parametrize("config", [None, WAYS["global split"][3], WAYS["pingpong"][3]])
+@pytest.mark.parametrize("config", list(dict.fromkeys(way[3] for way in WAYS.values())))
 def test_a_dependent_launch_waits_for_the_product_before_it(config):
     """Each product permutes the columns of the one before, whose memory the one after reuses."""
     x = small_integers((384, 1024), BF16, device="cuda")
