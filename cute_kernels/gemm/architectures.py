@@ -1,6 +1,6 @@
 """Which kernel a device gets."""
 
-from cute_kernels.gemm import cost, hopper, multistage, rules
+from cute_kernels.gemm import blackwell, cost, hopper, multistage, rules
 from cute_kernels.gemm.config import GemmConfig
 from cute_kernels.gemm.global_sum import GlobalSum
 from cute_kernels.gemm.problem import Problem
@@ -41,4 +41,4 @@ def choose(problem: Problem, device: Device) -> GemmConfig:
 def launch(problem: Problem, config: GemmConfig, device: Device, scheduler: Scheduler, sums: GlobalSum) -> Launch:
     if config.tiling.schedule == "multistage":
         return multistage.launch(problem, config, device, scheduler, sums)
-    return hopper.launch(problem, config, scheduler, sums)
+    return (blackwell if device.arch in BLACKWELL else hopper).launch(problem, config, scheduler, sums)

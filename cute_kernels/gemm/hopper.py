@@ -11,12 +11,12 @@ from cute_kernels.gemm.config import GemmConfig, Tiling
 from cute_kernels.gemm.epilogue import Epilogue, subtiles
 from cute_kernels.gemm.global_sum import GlobalSum
 from cute_kernels.gemm.hopper_consumer import Consumer
-from cute_kernels.gemm.operand import Operand
 from cute_kernels.gemm.pipeline import Pipeline
 from cute_kernels.gemm.prefetch import Prefetch
 from cute_kernels.gemm.problem import Problem
 from cute_kernels.gemm.scheduler import Scheduler
-from cute_kernels.gemm.shared_memory import BARRIER_BYTES, SHARED_BYTES, SharedMemory, fit_stages
+from cute_kernels.gemm.shared_memory import BARRIER_BYTES, SharedMemory
+from cute_kernels.gemm.shared_memory import SHARED_BYTES as SHARED_BYTES
 from cute_kernels.indexing import Divisor
 from cute_kernels.runtime.launch import Launch
 from primitives import cluster, mbarrier, threads
@@ -47,27 +47,25 @@ def launch(problem: Problem, config: GemmConfig, scheduler: Scheduler, global_su
     """The launch for a problem whose operands TMA can load, with at most one slice of K for each step."""
     tiling = config.tiling
     memory = SharedMemory.of(tiling, problem.out.itemsize, config.cluster_split)
-    stages = fit_stages(config, memory.stages_within(SHARED_BYTES))
-    a, b = Operand.of(problem.a, tiling.rows, tiling.depth), Operand.of(problem.b, tiling.cols, tiling.depth)
-    end = memory.stages_offset + stages * memory.stage_bytes
+    pipeline = Pipeline.of(problem, config, memory)
     cluster_sum = None
     if tiling.sums_in_cluster:
         width = subtiles(64, tiling.cols, problem.out.itemsize)[0].width
-        cluster_sum = ClusterSum(Divisor.of(config.cluster_split), end, 4 * tiling.warpgroups, width)
+        cluster_sum = ClusterSum(Divisor.of(config.cluster_split), pipeline.end, 4 * tiling.warpgroups, width)
     return Launch(
         hopper_gemm,
         # Swapping is all in the arguments, so it needs no kernel of its own.
         replace(tiling, swap=False),
         scheduler,
-        Pipeline(a, b, memory.stages_offset, Divisor.of(stages), Pipeline.row_mask(config.multicast)),
-        Prefetch.of(config.prefetch, a, b, scheduler),
+        pipeline,
+        Prefetch.of(config.prefetch, pipeline.a, pipeline.b, scheduler),
         Epilogue.of(problem, tiling.cols, BARRIER_BYTES, memory.buffers, config.evict_output),
         cluster_sum,
         global_sum,
         grid=scheduler.grid,
         block=_threads(tiling),
         cluster=scheduler.cluster_shape,
-        shared_bytes=end + memory.inbox_bytes,
+        shared_bytes=pipeline.end + memory.inbox_bytes,
         dependent=True,
         blocks_per_sm=blocks_per_sm(tiling),
     )

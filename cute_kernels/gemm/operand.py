@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import cutlass
 import cutlass.cute as cute
@@ -10,10 +11,14 @@ from cutlass import Boolean, Constexpr, Int32
 from cute_kernels.gemm.problem import is_row_major, memory_order
 from cute_kernels.runtime.arguments import SmallerBox
 from primitives import View, smem, tensor_map, tma
+from primitives.cluster import Remote
 from primitives.tensor_map import TensorMap
 
 SPAN = 64
 """The elements in the widest swizzle, 128 bytes."""
+
+Credit: TypeAlias = cute.Pointer | Remote
+"""The barrier that a load credits: this block's, or that of the even block of its pair."""
 
 
 @dataclass(frozen=True)
@@ -99,10 +104,11 @@ class Panel:
         return boxes
 
     @cute.jit
-    def load(self, stage: cute.Pointer, step: Int32, barrier: cute.Pointer, mask: Int32 | None = None) -> None:
+    def load(self, stage: cute.Pointer, step: Int32, barrier: Credit, mask: Int32 | None = None) -> None:
+        group = 2 if cutlass.const_expr(isinstance(barrier, Remote)) else None
         for offset, coords, wanted in self._boxes(step):
             if wanted:
-                tma.load(stage + offset, self.map, coords, barrier, multicast=mask)
+                tma.load(stage + offset, self.map, coords, barrier, multicast=mask, cta_group=group)
 
     @cute.jit
     def prefetch(self, step: Int32) -> None:

@@ -6,10 +6,13 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Int32
 
-from cute_kernels.gemm.operand import Operand, Panel
+from cute_kernels.gemm.config import GemmConfig
+from cute_kernels.gemm.operand import Credit, Operand, Panel
+from cute_kernels.gemm.problem import Problem
 from cute_kernels.gemm.scheduler import Scheduler
+from cute_kernels.gemm.shared_memory import SHARED_BYTES, SharedMemory, fit_stages
 from cute_kernels.indexing import Divisor
-from primitives import grid, smem, tma
+from primitives import cluster, grid, mbarrier, smem, tma
 from primitives.ring import Cursor, Ring
 
 
@@ -17,7 +20,8 @@ from primitives.ring import Cursor, Ring
 class Pipeline:
     """A ring of stages from byte `offset` of shared memory on, each a tile of `a` and then a tile of `b`.
 
-    The ring's barriers are at the start of shared memory.
+    The ring's barriers are at the start of shared memory. With a `cta_group` of 2, the blocks of a pair each hold half
+    of the tile of `b`, and all their loads are credited to the even block's barrier.
     """
 
     a: Operand
@@ -25,11 +29,20 @@ class Pipeline:
     offset: Constexpr[int]
     stages: Divisor
     first_row_mask: Int32
+    cta_group: Constexpr[int]
 
     @staticmethod
-    def row_mask(multicast: tuple[int, int]) -> int:
-        """The cluster ranks of the blocks in a cluster's first row of tiles."""
-        return sum(1 << across * multicast[0] for across in range(multicast[1]))
+    def of(problem: Problem, config: GemmConfig, memory: SharedMemory) -> "Pipeline":
+        tiling, (height, width) = config.tiling, config.multicast
+        a = Operand.of(problem.a, tiling.rows, tiling.depth)
+        b = Operand.of(problem.b, tiling.cols // tiling.cta_group, tiling.depth)
+        stages = Divisor.of(fit_stages(config, memory.stages_within(SHARED_BYTES)))
+        first_row_mask = sum(1 << across * height for across in range(width))
+        return Pipeline(a, b, memory.stages_offset, stages, first_row_mask, tiling.cta_group)
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.stages.value * self.stage_bytes
 
     @property
     def stage_bytes(self) -> int:
@@ -55,7 +68,15 @@ class Pipeline:
                 if cutlass.const_expr(map is not None):
                     tma.prefetch_map(map)
         for stage in cutlass.range(warp, self.stages.value, warps, unroll=1):
-            self.ring.init_stage(stage, releases=releases)
+            self.ring.init_stage(stage, releases=releases, fills=self.cta_group)
+
+    def _acquire(self, cursor: Cursor, nbytes: Int32) -> Credit:
+        if self.cta_group == 1:
+            return self.ring.acquire(cursor, nbytes)
+        self.ring.wait_empty(cursor)
+        full = cluster.peer(self.ring.full(cursor.stage), cluster.rank() & ~1)
+        mbarrier.arrive_expect(full, nbytes)
+        return full
 
     @cute.jit
     def produce(self, scheduler: Scheduler) -> None:
@@ -65,20 +86,25 @@ class Pipeline:
         height, width = scheduler.multicast
         base = k_slice * scheduler.sharers
         a_mask, b_mask = self.first_row_mask << (base + down), ((1 << height) - 1) << (base + across * height)
+        shift, b_turn, b_sharers = Int32(0), down, height
+        if cutlass.const_expr(self.cta_group == 2):
+            # A half of b is shared with the blocks on the same side of their pairs.
+            shift, b_turn, b_sharers = (down & 1) * self.b.rows, down >> 1, height >> 1
+            b_mask &= 0x55 << (down & 1)
         unit = scheduler.first_unit()
         work = scheduler.work(unit)
         grid.wait_for_previous()
         grid.launch_dependents()
 
         while unit < scheduler.units:
-            a, b = self.a.panel(work.row, work.batch), self.b.panel(work.col, work.batch)
-            a_wait, b_wait = across, down
+            a, b = self.a.panel(work.row, work.batch), self.b.panel(work.col + shift, work.batch)
+            a_wait, b_wait = across, b_turn
             for step in cutlass.range(work.steps, unroll=1):
                 at = work.first_step + step * scheduler.slices
                 a_stage, b_stage = self.stage(cursor.stage)
-                full = ring.acquire(cursor, a.nbytes + b.nbytes)
+                full = self._acquire(cursor, a.nbytes + b.nbytes)
                 a_wait = _load(a, a_stage, at, full, width, a_wait, a_mask)
-                b_wait = _load(b, b_stage, at, full, height, b_wait, b_mask)
+                b_wait = _load(b, b_stage, at, full, b_sharers, b_wait, b_mask)
                 cursor = ring.next(cursor)
             unit += scheduler.clusters
             work = scheduler.work(unit)
@@ -92,7 +118,7 @@ class Pipeline:
 
 @cute.jit
 def _load(
-    panel: Panel, stage: cute.Pointer, step: Int32, full: cute.Pointer, sharers: Int32, wait: Int32, mask: Int32
+    panel: Panel, stage: cute.Pointer, step: Int32, full: Credit, sharers: Int32, wait: Int32, mask: Int32
 ) -> Int32:
     """Blocks that need the same tile take turns to load it for all. `wait` counts the steps to this block's turn."""
     if sharers == 1:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from cute_kernels.gemm import architectures, shapes
-from cute_kernels.gemm.chained import hopper
+from cute_kernels.gemm.chained import blackwell, hopper
 from cute_kernels.gemm.chained.chain import Chain
 from cute_kernels.gemm.plan import Planner
 from cute_kernels.gemm.problem import transposed
@@ -14,7 +14,7 @@ from cute_kernels.runtime.launch import Placeholder
 from cute_kernels.runtime.plans import contiguous_strides
 from primitives import View
 
-_FUSED = dict.fromkeys(architectures.HOPPER, hopper.launch)
+_FUSED = dict.fromkeys(architectures.HOPPER, hopper.launch) | dict.fromkeys(architectures.BLACKWELL, blackwell.launch)
 
 
 def plan(a: View, b: View, c: View, out: View, activation: str | None, device: Device) -> Planner:
