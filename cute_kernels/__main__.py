@@ -1,8 +1,8 @@
-"""`python -m cute_kernels demo | bench`."""
+"""`python -m cute_kernels demo | bench | doctor`."""
 
 import argparse
 
-from cute_kernels import demo
+from cute_kernels import demo, doctor
 from cute_kernels.bench import command as bench
 
 
@@ -13,6 +13,9 @@ def main() -> None:
     bench_parser = commands.add_parser("bench", help="time the kernels beside their peers")
     bench.add_arguments(bench_parser)
     bench_parser.set_defaults(run=bench.run)
+    doctor_parser = commands.add_parser("doctor", help="report the setting and check each op, for a bug report")
+    doctor.add_arguments(doctor_parser)
+    doctor_parser.set_defaults(run=doctor.run)
     options = parser.parse_args()
     options.run(options)
 

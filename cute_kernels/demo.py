@@ -7,15 +7,19 @@ import torch
 from cute_kernels.bench import timing
 from cute_kernels.bench.gemm_cases import GemmCase
 from cute_kernels.gemm.api import gemm
+from cute_kernels.gemm.architectures import SUPPORTED
+from cute_kernels.runtime.device import device_of
 from cute_kernels.sim import simulate
 from cute_kernels.testing import assert_close, matmul_reference, random_values
 
 
 def run() -> None:
-    on_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    on_gpu = torch.cuda.is_available() and device_of(probe=torch.empty(0, device="cuda")).sm in SUPPORTED
     device, (m, n, k) = ("cuda", (1000, 4096, 4096)) if on_gpu else ("cpu", (200, 256, 320))
     where = (
-        torch.cuda.get_device_name() if on_gpu else "the CPU, which simulates the sm_90a kernel's PTX (no Hopper GPU)"
+        torch.cuda.get_device_name()
+        if on_gpu
+        else "the CPU, which simulates the sm_90a kernel's PTX (no supported GPU)"
     )
     print(f"ck.gemm(x, weight.T, bias=bias), bfloat16, {m}×{n}×{k}, on {where}")
     shapes = enumerate([(m, k), (n, k), (n,)])

@@ -1,7 +1,7 @@
 """Which kernel a device gets."""
 
 from cute_kernels.gemm import blackwell, cost, hopper, multistage, rules
-from cute_kernels.gemm.config import GemmConfig
+from cute_kernels.gemm.config import GemmConfig, Schedule
 from cute_kernels.gemm.global_sum import GlobalSum
 from cute_kernels.gemm.problem import Problem
 from cute_kernels.gemm.scheduler import Scheduler
@@ -10,13 +10,13 @@ from cute_kernels.runtime.launch import Launch
 
 SUPPORTED = (80, 86, 87, 89, 90, 100, 103, 120, 121)
 HOPPER, BLACKWELL = ("sm_90a",), ("sm_100a", "sm_100f", "sm_103a")
-_OWN_SCHEDULES = {
+_OWN_SCHEDULES: dict[str, tuple[Schedule, ...]] = {
     **dict.fromkeys(HOPPER, ("cooperative", "overlapped", "pingpong")),
     **dict.fromkeys(BLACKWELL, ("tmem", "tmem_pair")),
 }
 
 
-def schedules(arch: str) -> tuple[str, ...]:
+def schedules(arch: str) -> tuple[Schedule, ...]:
     return (*_OWN_SCHEDULES.get(arch, ()), "multistage")
 
 

@@ -119,15 +119,17 @@ class MainLoop:
             windows = self._finish_copies(windows, stage)
 
     @cute.jit
-    def run(self, acc: cute.Tensor, work: Work, lane_bytes: tuple[Int32, Int32]) -> None:
+    def run(self, acc: cute.Tensor, work: Work) -> None:
         """Multiply a tile that was started, and leave every stage free."""
         parts, sizes = self.tiling.depth // _MMA_DEPTH, (self.tiling.rows // 8, self.tiling.warpgroup_cols // 2)
         fragments = [tuple(cute.make_rmem_tensor(size, self.a.start.dtype) for size in sizes) for _ in range(2)]
+        _, row, col = _place(self.tiling)
+        lane_bytes = self.a.lane_byte(row, rows_first=True), self.b.lane_byte(col, rows_first=False)
         acc.fill(0)
         self._wait()
         self._read(fragments[0], lane_bytes, 0, 0)
         stage, free, windows = Int32(0), Int32(self.stages - 1), self._windows(work, self.stages - 1)
-        for _ in cutlass.range(work.steps, unroll=1):
+        for _step in cutlass.range(work.steps, unroll=1):
             for part in cutlass.range_constexpr(parts - 1):
                 self._read(fragments[(part + 1) % 2], lane_bytes, stage, part + 1)
                 self._copy_whole(windows, free, part, parts - 1)
@@ -147,19 +149,24 @@ def _multiply(acc: cute.Tensor, a: cute.Tensor, b: cute.Tensor) -> None:
         warp_mma.mma(sums, cute.make_tensor(a.iterator + 8 * i, cute.make_layout(8)), b)
 
 
+def _place(tiling: Tiling) -> tuple[Int32, Int32, Int32]:
+    """This warp, and its first row and column in a tile."""
+    warp = threads.warp_index()
+    return warp, (warp & 3) * ROWS, (warp >> 2) * tiling.warpgroup_cols
+
+
 @cute.kernel
 def multistage_gemm(loop: MainLoop, epilogue: Epilogue, global_sum: GlobalSum) -> None:
-    tiling, scheduler, warp = loop.tiling, loop.scheduler, threads.warp_index()
-    row, col = (warp & 3) * ROWS, (warp >> 2) * tiling.warpgroup_cols
-    lane_bytes = loop.a.lane_byte(row, rows_first=True), loop.b.lane_byte(col, rows_first=False)
+    """The main loop needs nearly every register, so the tile and the warp's place are found again after it."""
+    tiling, scheduler = loop.tiling, loop.scheduler
     acc = cute.make_rmem_tensor(tiling.accumulators, Float32)
     unit = scheduler.first_unit()
     grid.follow_previous()
     loop.start(scheduler.work(unit))
     while unit < scheduler.units:
-        work = scheduler.work(unit)
-        loop.run(acc, work, lane_bytes)
-        unit += scheduler.clusters
+        loop.run(acc, scheduler.work(unit))
+        finished = threads.shuffle(unit, 0)
+        unit = finished + scheduler.clusters
         if unit < scheduler.units:
             loop.start(scheduler.work(unit))
-        Destination(tiling, epilogue, global_sum, warp, row, col).write(work, Registers(acc))
+        Destination(tiling, epilogue, global_sum, *_place(tiling)).write(scheduler.work(finished), Registers(acc))
