@@ -33,7 +33,7 @@ CANDIDATES = [
     for rows, depth, schedule, swap, widths in [
         (64, 256, "cooperative", True, (8, 16, 32)),
         (64, 128, "cooperative", True, (16, 32, 48, 64, 80, 96, 128)),
-        (64, 64, "cooperative", True, (128, 160)),
+        (64, 64, "cooperative", True, (128, 160, 192)),
         (128, 128, "cooperative", True, (16, 32, 48, 64)),
         (128, 64, "cooperative", True, (80, 96, 112, 144, 160)),
         (128, 64, "overlapped", True, (176, 192, 208, 224, 256)),
@@ -43,13 +43,22 @@ CANDIDATES = [
         (128, 128, "cooperative", False, (32, 48, 64)),
         (128, 64, "cooperative", False, (80, 96, 112, 128, 144)),
         (128, 64, "overlapped", False, (160, 176, 192, 208, 224, 240, 256)),
-        (128, 64, "pingpong", False, (128, 160, 192, 208)),
+        (128, 64, "pingpong", False, (128, 144, 160, 176, 192, 208)),
         (256, 64, "overlapped", False, (128,)),
         (256, 64, "cooperative", False, (160, 192)),
-        (192, 64, "cooperative", False, (96, 128, 192)),
+        (192, 64, "cooperative", False, (96, 128, 144, 192)),
     ]
     for cols in widths
 ]
+
+# The model is good to a few percent. These won by less than that in the benchmark, so their menus keep them.
+LARGEST = [Tiling(128, 256, schedule="overlapped"), Tiling(256, 192)]
+KEPT = {
+    1280: [Tiling(64, 128, 128)],
+    4608: [Tiling(64, 16, 256, swap=True), Tiling(128, 208, schedule="pingpong"), LARGEST[0]],
+    9216: [Tiling(64, 128, swap=True), *LARGEST],
+    2**31: [Tiling(64, 32, 128, swap=True), *LARGEST],
+}
 
 
 def shape_of(case: GemmCase) -> Shape:
@@ -132,7 +141,7 @@ def fit(path: Path) -> None:
 
 def pick_menus() -> None:
     """For each range of N, the tilings that lose least against a free choice, large losses counting extra."""
-    menu, cases = cost.Menu(CANDIDATES, SM_COUNT), [*sample(6000, 0), *STANDARD * 100]
+    menu, cases = cost.Menu(CANDIDATES, SM_COUNT), [*sample(12000, 0), *STANDARD * 30]
     first_entries = np.searchsorted([CANDIDATES.index(entry.tiling) for entry in menu.entries], range(len(CANDIDATES)))
     known = {case: np.minimum.reduceat(menu.rank(shape_of(case), Constants())[0], first_entries) for case in set(cases)}
     for low, high in zip([0, *menus.MENUS], menus.MENUS, strict=False):
@@ -140,12 +149,13 @@ def pick_menus() -> None:
         loss = np.log(times / times.min(1, keepdims=True))
         # The shortest products are well ahead of other libraries, so a loss there matters less.
         risk = 60 * np.clip((times.min(1, keepdims=True) - 3) / 6, 0.05, 1)
+        kept = [CANDIDATES.index(tiling) for tiling in KEPT.get(high, [])]
         chosen: list[int] = []
         for _ in range(4 * menus.SIZE):
-            chosen = chosen[-(menus.SIZE - 1) :]
-            left = np.minimum(loss, loss[:, chosen].min(1, keepdims=True, initial=9))
+            chosen = chosen[len(kept) + 1 - menus.SIZE :]
+            left = np.minimum(loss, loss[:, kept + chosen].min(1, keepdims=True, initial=9))
             chosen.append(int((left + risk * left**2).mean(0).argmin()))
-        tilings = sorted({CANDIDATES[i] for i in chosen}, key=lambda t: (t.rows * t.cols, astuple(t)))
+        tilings = sorted({CANDIDATES[i] for i in kept + chosen}, key=lambda t: (t.rows * t.cols, astuple(t)))
         print(f"    {high}: ({''.join(f'Tiling{astuple(tiling)}, ' for tiling in tilings)}),")
 
 

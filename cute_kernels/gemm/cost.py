@@ -19,6 +19,7 @@ _MULTICASTS = ((1, 1), (2, 1), (1, 2), (3, 1), (1, 3), (2, 2), (4, 1), (1, 4), (
 _CLUSTER_SPLITS = (1, 2, 3, 4, 6, 8)
 # A block prefetches its share of this much of K, within this many bytes.
 _PREFETCH_DEPTH, _PREFETCH_BYTES = 512, 48 * 1024
+_CLUSTER_DOUBT = 0.1
 _L2_BYTES = 32 << 20
 
 
@@ -47,6 +48,8 @@ class Menu:
         wanted = self.aims * configs.capacity // configs.blocks(shape)
         splits = np.maximum(1, np.minimum(wanted, steps // configs.cluster_split))
         times = microseconds(shape, configs, splits, constants)
+        # Where the model sees a tie, the smaller cluster is the safer choice: it leaves fewer SMs unused.
+        times = times * (1 + _CLUSTER_DOUBT * (configs.sm_count - configs.capacity) / configs.sm_count)
         return np.where(configs.cluster_split <= steps, times, np.inf), splits
 
     def config(self, index: int, global_split: int, shape: Shape) -> GemmConfig:
