@@ -7,6 +7,7 @@ import torch
 
 from cute_kernels.runtime.device import Device
 from cute_kernels.runtime.launch import Launch, Placeholder
+from cute_kernels.runtime.plans import allocator
 
 
 class LaunchSequence:
@@ -23,16 +24,15 @@ class LaunchSequence:
         device: Device,
     ) -> None:
         slots = {placeholder: i for i, placeholder in enumerate([*arguments, *buffers])}
-        self.steps = [(launch.prepare(device), [slots.get(t, 0) for t in launch.tensors]) for launch in launches]
-        self._buffer_bytes = list(buffers.values())
-        self._buffer_device = "cpu" if device.anchor is None else device.anchor.device
+        self._steps = [(launch.prepare(device), [slots.get(t, 0) for t in launch.tensors]) for launch in launches]
+        where = torch.device("cpu") if device.anchor is None else device.anchor.device
+        self._allocators = [allocator((nbytes,), torch.uint8, where) for nbytes in buffers.values()]
         # One launch on a GPU, the usual case, can skip `run`: `native(*pick(addresses))`.
-        direct = len(self.steps) == 1 and not buffers and len(self.steps[0][1]) > 1
-        self.native = self.steps[0][0].native if direct else None
-        self.pick = itemgetter(*self.steps[0][1]) if direct else tuple
+        direct = len(self._steps) == 1 and not buffers and len(self._steps[0][1]) > 1
+        self.native = self._steps[0][0].native if direct else None
+        self.pick = itemgetter(*self._steps[0][1]) if direct else tuple
 
     def run(self, *tensors: torch.Tensor | None) -> None:
-        buffers = [torch.empty(nbytes, dtype=torch.uint8, device=self._buffer_device) for nbytes in self._buffer_bytes]
-        everything = (*tensors, *buffers)
-        for prepared, slots in self.steps:
+        everything = (*tensors, *[allocate() for allocate in self._allocators])
+        for prepared, slots in self._steps:
             prepared.run(*[everything[slot] for slot in slots])
