@@ -34,8 +34,8 @@ class Launch:
     shape, `Constexpr` parameters, boxes, types, and each tensor's rank and alignment select the compiled code.
 
     `shared_bytes` defaults to what the kernel takes from the DSL's allocator. A `dependent` kernel may start before
-    the previous one ends and must call `primitives.grid.wait_for_previous`. `blocks_per_sm` limits the registers so
-    that this many blocks fit an SM.
+    the previous one ends and must call `primitives.grid.wait_for_previous`; before sm_90 it is an ordinary launch.
+    `blocks_per_sm` limits the registers so that this many blocks fit an SM.
     """
 
     def __init__(

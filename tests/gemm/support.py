@@ -61,8 +61,21 @@ def operands(m, n, k, device, fill=small_integers):
 
 
 @st.composite
-def products(draw, *, largest, depth, dtype=None, out_dtype=None, bias=None, batches=2):
-    """Any shapes that torch.matmul takes, in any layout. What is None is drawn."""
+def views(draw, shape, major=None, **options):
+    """Any layout. A `major`, "n" or "t", fixes the innermost dimension, and so much of the kernel to compile."""
+    align = draw(st.sampled_from([8, 8, 1])) if shape else 1
+    if major is None or len(shape) < 2:
+        return draw(cks.layouts(shape, align=align, **options))
+    others = list(range(len(shape)))
+    innermost = others.pop(-1 if major == "n" else -2)
+    order = [*draw(st.permutations(others)), innermost]
+    stored = draw(cks.layouts([shape[dim] for dim in order], align=align, permuted=False, **options))
+    return Layout(tuple(shape), tuple(stored.strides[order.index(dim)] for dim in range(len(shape))), stored.offset)
+
+
+@st.composite
+def products(draw, *, largest, depth, dtype, out_dtype, bias, majors=(None,) * 3, batches=1):
+    """Any shapes that torch.matmul takes, in any layout with these `majors` for a, b and out."""
     m, n, k = (
         draw(cks.sizes(minimum=draw(st.sampled_from([1] * 15 + [0])), maximum=top)) for top in (largest, largest, depth)
     )
@@ -76,18 +89,14 @@ def products(draw, *, largest, depth, dtype=None, out_dtype=None, bias=None, bat
         kept = batch[draw(st.integers(0, len(batch))) if draw(st.booleans()) else 0 :]
         return (*(1 if draw(st.integers(0, 3)) == 3 else size for size in kept), *matrix)
 
-    def layout(shape, **options):
-        return draw(cks.layouts(shape, align=draw(st.sampled_from([8, 8, 1])) if shape else 1, **options))
-
     a, b = operand((m, k)), operand((k, n))
     result = torch.matmul(torch.empty(a, device="meta"), torch.empty(b, device="meta")).shape
-    dtype = dtype or draw(st.sampled_from([BF16, FP16]))
     return Product(
-        layout(a),
-        layout(b),
-        layout(result, writable=True) if draw(st.booleans()) else None,
-        layout((n if len(b) > 1 else 1,)) if (draw(st.booleans()) if bias is None else bias) else None,
+        draw(views(a, majors[0])),
+        draw(views(b, majors[1])),
+        draw(views(result, majors[2], writable=True)) if majors[2] == "t" or draw(st.booleans()) else None,
+        draw(views((n if len(b) > 1 else 1,))) if bias else None,
         dtype,
-        out_dtype or draw(st.sampled_from([dtype, FP32])),
+        out_dtype,
         dtype,
     )

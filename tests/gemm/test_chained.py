@@ -9,7 +9,7 @@ from cute_kernels.gemm.activation import FUNCTIONS
 from cute_kernels.testing import Layout, assert_close, assert_equal, chained_reference, random_values, small_integers
 from cute_kernels.testing import strategies as cks
 from cute_kernels.testing.fixtures import fuzz
-from tests.gemm.support import ARCHS, BF16, FP16, filled, needs_gpu
+from tests.gemm.support import ARCHS, BF16, FP16, filled, needs_gpu, views
 
 pytestmark = pytest.mark.backends(*ARCHS, sm_count=2)
 
@@ -38,13 +38,13 @@ def tensors(m, k, width, n, device, fill=small_integers, dtype=BF16):
     return [fill(layout.shape, dtype, device=device, seed=i) for i, layout in enumerate(dense(m, k, width, n))]
 
 
-@pytest.mark.parametrize(("dtype", "activation"), [(BF16, "relu"), (FP16, None)], ids=str)
-@fuzz(simulated=6, gpu=25, data=st.data())
-def test_any_shape_and_layout(backend, dtype, activation, data):
+@pytest.mark.parametrize(("majors", "dtype", "activation"), [("nnn", BF16, "relu"), ("ttt", FP16, None)], ids=str)
+@fuzz(simulated=6, gpu=50, data=st.data())
+def test_any_shape_and_layout(backend, majors, dtype, activation, data):
     m, k, width, n = (data.draw(cks.sizes(maximum=top)) for top in (300 if backend.simulated else 9000, 400, 256, 300))
-    rows = data.draw(st.sampled_from([(m,), (m,), (), (2, m // 2), (2, 3, m // 8)]))
+    rows = data.draw(st.sampled_from([(m,), (m,), (), (2, m // 2)]))
     shapes = [(*rows, k), (k, width), (width, n)]
-    layouts = [data.draw(cks.layouts(shape, align=data.draw(st.sampled_from([8, 8, 1])))) for shape in shapes]
+    layouts = [data.draw(views(shape, major)) for shape, major in zip(shapes, majors, strict=True)]
     check(layouts, backend.device, activation, dtype)
 
 
@@ -54,6 +54,10 @@ def test_any_shape_and_layout(backend, dtype, activation, data):
 def test_blocks_take_several_tiles(backend, sizes):
     """With weights that stay in shared memory, and with weights that do not."""
     check(dense(600 if backend.simulated else 70000, *sizes), backend.device)
+
+
+def test_batch_dimensions_that_do_not_merge(backend):
+    check([Layout.dense((2, 3, 9, 24), (1, 2, 0, 3)), *dense(1, 24, 8, 16)[1:]], backend.device)
 
 
 @pytest.mark.parametrize("sizes", [(0, 8, 8, 8), (5, 0, 8, 8), (5, 8, 0, 8), (5, 8, 8, 0), (1, 1, 1, 1)], ids=str)

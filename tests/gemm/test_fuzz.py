@@ -12,26 +12,48 @@ from tests.gemm.support import ARCHS, BF16, FP16, FP32, plain, products
 pytestmark = pytest.mark.backends(*ARCHS, sm_count=4)
 
 
-@pytest.mark.parametrize("bias", [False, True])
-@pytest.mark.parametrize(("dtype", "out_dtype"), [(BF16, BF16), (FP16, FP16), (BF16, FP32), (FP16, BF16)], ids=str)
-@fuzz(simulated=8, gpu=150, data=st.data())
-def test_any_shape_and_layout(backend, dtype, out_dtype, bias, data):
+# Each case fixes most of what selects the compiled code, so that its examples share a few kernels.
+KINDS = [
+    {"majors": majors, "dtype": dtype, "out_dtype": out_dtype, "bias": bias}
+    for majors, dtype, out_dtype, bias in [
+        ("ntn", BF16, BF16, False),
+        ("nnn", FP16, FP16, True),
+        ("tnt", BF16, FP32, True),
+        ("ttn", FP16, BF16, False),
+        ("nnt", BF16, BF16, True),
+        ("tnn", BF16, FP32, False),
+    ]
+]
+
+
+def kind_name(kind):
+    return "-".join(str(value).removeprefix("torch.") for value in kind.values())
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=kind_name)
+@fuzz(simulated=5, gpu=150, data=st.data())
+def test_any_shape_and_layout(backend, kind, data):
     largest, depth = (200, 300) if backend.simulated else (700, 1100)
-    data.draw(products(largest=largest, depth=depth, dtype=dtype, out_dtype=out_dtype, bias=bias)).check(backend.device)
+    data.draw(products(largest=largest, depth=depth, **kind)).check(backend.device)
 
 
-@pytest.mark.parametrize("part", range(2))
-@fuzz(simulated=6, gpu=100, data=st.data())
-def test_many_batch_dimensions(backend, part, data):
-    product = data.draw(products(largest=20, depth=70, dtype=BF16, out_dtype=BF16, bias=bool(part), batches=5))
+@pytest.mark.parametrize("kind", KINDS[:2], ids=kind_name)
+@fuzz(simulated=4, gpu=60, data=st.data())
+def test_many_batch_dimensions(backend, kind, data):
+    data.draw(products(largest=20, depth=70, batches=5, **kind)).check(backend.device)
+
+
+@fuzz(simulated=4, gpu=20, data=st.data())
+def test_any_order_of_dimensions(backend, data):
+    product = data.draw(products(largest=140, depth=140, dtype=BF16, out_dtype=BF16, bias=False, batches=2))
     product.check(backend.device)
 
 
-@pytest.mark.parametrize(("dtype", "out_dtype", "bias"), [(BF16, BF16, False), (FP16, FP16, True), (BF16, FP32, True)])
+@pytest.mark.parametrize("kind", KINDS[:4], ids=kind_name)
 @pytest.mark.backends("sm_80", simulated=False)
 @fuzz(gpu=100, data=st.data())
-def test_any_shape_and_layout_with_mma_sync(backend, dtype, out_dtype, bias, data):
-    product = data.draw(products(largest=700, depth=1100, dtype=dtype, out_dtype=out_dtype, bias=bias))
+def test_any_shape_and_layout_with_mma_sync(backend, kind, data):
+    product = data.draw(products(largest=700, depth=1100, **kind))
     product.check(backend.device, ck.GemmConfig(ck.Tiling(128, 64, schedule="multistage")))
 
 
