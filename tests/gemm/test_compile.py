@@ -4,8 +4,11 @@ import pytest
 import torch
 
 import cute_kernels as ck
+from cute_kernels.gemm import architectures
 from cute_kernels.testing import assert_equal, matmul_reference, small_integers
-from tests.gemm.support import BF16, FP32, operands
+from tests.gemm.support import ARCHS, BF16, FP32, operands
+
+pytestmark = pytest.mark.backends(*ARCHS)
 
 
 def compiled(function, backend):
@@ -24,7 +27,7 @@ def test_one_graph_serves_every_size(backend):
 
 
 def test_out_and_config(backend):
-    config = ck.GemmConfig(ck.Tiling(128, 128), global_split=2)
+    config = ck.GemmConfig(ck.Tiling(128, 128, schedule=architectures.schedules(backend.arch)[0]), global_split=2)
     (a, b), buffer = operands(24, 40, 128, backend.device), torch.zeros(24, 48, dtype=BF16, device=backend.device)
     compiled(lambda a, b, buffer: ck.gemm(a, b, out=buffer[:, 8:], config=config), backend)(a, b, buffer)
     assert_equal(buffer, torch.nn.functional.pad(matmul_reference(a, b).value, (8, 0)))
