@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cute_kernels.bench.timing import Inputs, input_sets
 from cute_kernels.movement.api import gather_rows, permute, scatter_add_rows
+from cute_kernels.movement.scatter import distinct
 from cute_kernels.testing import Reference, assert_close
 
 _BF16, _FP8 = torch.bfloat16, torch.float8_e4m3fn
@@ -75,7 +76,7 @@ class GatherCase(_Movement):
 
     @property
     def nbytes(self) -> int:
-        return (self.count + _distinct(self.count, self.rows)) * self.width * self.dtype.itemsize + 8 * self.count
+        return (self.count + round(distinct(self.count, self.rows))) * self.width * self.dtype.itemsize + 8 * self.count
 
     def inputs(self) -> list[Inputs]:
         """The sets share tables where the rows that a call reads are few, so that those rows too exceed the cache."""
@@ -107,7 +108,7 @@ class ScatterCase(_Movement):
 
     @property
     def nbytes(self) -> int:
-        updated = _distinct(self.count >> self.skewed, self.rows)
+        updated = round(distinct(self.count >> self.skewed, self.rows))
         return (self.count + 2 * updated) * self.width * self.dtype.itemsize + 8 * self.count
 
     def inputs(self) -> list[Inputs]:
@@ -133,11 +134,6 @@ class ScatterCase(_Movement):
             steps * old.abs().index_add(0, index, terms.abs()) * torch.finfo(torch.float32 if ours else self.dtype).eps
         )
         assert_close(function(out.clone(), index, src)[:, columns], Reference(old.index_add(0, index, terms), error))
-
-
-def _distinct(count: int, rows: int) -> int:
-    """How many different rows `count` even draws are expected to hit."""
-    return round(-rows * math.expm1(-count / rows))
 
 
 STANDARD = (

@@ -60,11 +60,21 @@ def scatter_add_rows(out: Tensor, index: Tensor, src: Tensor, *, weights: Tensor
             return out.copy_(operators.scatter_added(out, index, src, weights))
         operators.scatter_add_rows(out, index, src, weights)
     elif differentiable:
-        calls.check_scatter(out, index, src, weights)
-        base = out if out._base is None else out._base
-        if base.is_leaf and base.requires_grad:
-            raise RuntimeError("out is a leaf that requires a gradient, or a view of one; pass out.clone()")
-        return operators.ScatterInPlace.apply(out, index, src, weights)
+        return _scatter_with_gradients(out, index, src, weights)
     else:
         eager.scatter_add_rows(out, index, src, weights)
     return out
+
+
+def _scatter_with_gradients(out: Tensor, index: Tensor, src: Tensor, weights: Tensor | None) -> Tensor:
+    calls.check_scatter(out, index, src, weights)
+    base = out if out._base is None else out._base
+    if base.is_leaf and base.requires_grad:
+        raise RuntimeError("out is a leaf that requires a gradient, or a view of one; pass out.clone()")
+
+    def kept(tensor: Tensor) -> Tensor:
+        """The backward pass needs the values from before `out` changes."""
+        shared = tensor.untyped_storage().data_ptr() == out.untyped_storage().data_ptr()
+        return permute(tensor, range(tensor.ndim)) if shared else tensor
+
+    return operators.ScatterInPlace.apply(out, index, kept(src), None if weights is None else kept(weights))

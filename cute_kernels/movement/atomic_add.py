@@ -8,7 +8,7 @@ from functools import partial, reduce
 from operator import or_
 
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr, range_constexpr
+from cutlass import Boolean, Float32, Int32, Int64, const_expr, range_constexpr
 
 from cute_kernels.indexing import ceil_div
 from cute_kernels.movement.index import Index
@@ -18,7 +18,7 @@ from cute_kernels.movement.scratch import Scratch, start
 from cute_kernels.runtime.launch import Launch
 from primitives import atomic, grid, memory
 
-BATCH = 8
+_BATCH = 8
 _EMPTIED = 4
 _launch = partial(Launch, block=THREADS, dependent=True)
 
@@ -38,9 +38,9 @@ class Pool:
 
 
 @cute.kernel
-def add_atomically(rows: Rows, index: Index, pool: Pool | None, sweep: Sweep, batch: Constexpr[int]) -> None:
+def add_atomically(rows: Rows, index: Index, pool: Pool | None, sweep: Sweep) -> None:
     item, lane, inside = sweep.place()
-    numbers, strip = [item * batch + i for i in range(batch)], rows.strip(lane)
+    numbers, strip = [item * _BATCH + i for i in range(_BATCH)], rows.strip(lane)
     grid.follow_previous()
     targets = [index.row(number) for number in numbers]
     terms = strip.terms(numbers, [inside & (number < index.length) for number in numbers])
@@ -50,11 +50,11 @@ def add_atomically(rows: Rows, index: Index, pool: Pool | None, sweep: Sweep, ba
         assert pool is not None
         places = [rows.floats(pool.sums, pool.slot(target, index), lane).iterator for target in targets]
     # Reductions to one address queue up in L2, so a thread first combines the rows that share a target.
-    for i in range_constexpr(batch):
+    for i in range_constexpr(_BATCH):
         value, first = terms[i], Boolean(inside & (targets[i] < index.limit))
         for j in range_constexpr(i):
             first &= targets[j] != targets[i]
-        for j in range_constexpr(i + 1, batch):
+        for j in range_constexpr(i + 1, _BATCH):
             if targets[j] == targets[i]:
                 value += terms[j]
         if first:
@@ -90,15 +90,15 @@ def empty_pool(rows: Rows, index: Index, pool: Pool, sweep: Sweep) -> None:
 
 def launches(rows: Rows, index: Index, scratch: Scratch) -> list[Launch]:
     """The launches for `rows` of which each thread takes one column of at most four elements."""
-    sweep = Sweep.of(ceil_div(index.length, BATCH), rows.lanes)
+    sweep = Sweep.of(ceil_div(index.length, _BATCH), rows.lanes)
     if rows.out.view.dtype is Float32:
-        return [_launch(add_atomically, rows, index, None, sweep, BATCH, grid=sweep.blocks)]
+        return [_launch(add_atomically, rows, index, None, sweep, grid=sweep.blocks)]
     slots = min(index.length, index.limit)
     quads, last = ceil_div(slots * rows.lanes * rows.share, 4), Sweep.of(ceil_div(slots, _EMPTIED), rows.lanes)
     owners = start(scratch.array(Int32, index.limit)) if slots < index.limit else None
     pool = Pool(start(scratch.array(Float32, 4 * quads)), owners)
     return [
         _launch(clear_pool, index, pool, quads, grid=ceil_div(max(quads, slots), THREADS)),
-        _launch(add_atomically, rows, index, pool, sweep, BATCH, grid=sweep.blocks),
+        _launch(add_atomically, rows, index, pool, sweep, grid=sweep.blocks),
         _launch(empty_pool, rows, index, pool, last, grid=last.blocks),
     ]

@@ -18,8 +18,9 @@ from cute_kernels.runtime.launch import Launch
 from primitives import View, bulk, grid, mbarrier, smem, tensor_map, threads, tma
 from primitives.tensor_map import TensorMap
 
-TILE_BYTES = 8192
-LEAST_ROW_BYTES = 512
+_LEAST_ROW_BYTES = 512
+_LEAST_TILE_BYTES, _MOST_TILE_BYTES = 4096, 8192
+_SECTOR_BYTES = 32
 _BOX_BYTES = 2048
 _TILE_AT = 128
 
@@ -101,18 +102,18 @@ def gather_pieces(
 def launch(move: Move, device: Device, index: Index) -> Launch | None:
     """The launch for a gather into a contiguous target, or None unless the rows are long, contiguous and aligned."""
     row_bytes, pitch = move.run, move.axes[0].source
-    if device.sm < 90 or move.unit < WIDEST or len(move.axes) > 2 or row_bytes < LEAST_ROW_BYTES or not index.limit:
+    if device.sm < 90 or move.unit < WIDEST or len(move.axes) > 2:
         return None
-    count = ceil_div(row_bytes, TILE_BYTES)
+    if row_bytes < _LEAST_ROW_BYTES or row_bytes % _SECTOR_BYTES:
+        return None
+    count = ceil_div(row_bytes, _MOST_TILE_BYTES)
     piece_bytes = row_bytes if count == 1 else round_up(ceil_div(row_bytes, count), 128)
-    rows, slack = min(32, TILE_BYTES // piece_bytes) if count == 1 else 1, 0
+    rows, slack = ceil_div(_LEAST_TILE_BYTES, row_bytes), 0
     source: object = move.start(move.source)
-    # Each group of four rows must start on a 128-byte boundary of the tile.
-    if device.sm >= 100 and row_bytes <= _BOX_BYTES and row_bytes % 32 == 0 and pitch < 2**40:
+    if device.sm >= 100 and row_bytes <= _BOX_BYTES and pitch < 2**40:
         view = View(move.source.address, Int64, (index.limit, row_bytes // 8), (pitch // 8, 1), move.source.source)
         source = SmallerBox(tensor_map.tiled(view, (_BOX_BYTES // 8, 1)), (row_bytes // 8, 1))
         rows, slack = round_up(rows, 4), 4 * (_BOX_BYTES - row_bytes)
-    count = ceil_div(row_bytes, piece_bytes)
     return Launch(
         gather_pieces,
         source,

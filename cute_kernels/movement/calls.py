@@ -169,6 +169,8 @@ class Weigh(Call):
         device = device_of(src=src)
         target, numbers, source, factors = map(plans.placeholder_view, (gathered, index, src, weights))
         products = plans.fresh_view((len(index),), weights.dtype)
+        if 0 in source.shape:
+            target, source = (view.restride((len(index), 0), (0, 1)) for view in (target, source))
         launches = []
         if len(index):
             launches = [weighted.launch(Rows.of(target, source, factors), Index.of(numbers, limit), products, device)]

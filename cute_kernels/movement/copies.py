@@ -4,12 +4,12 @@ import math
 
 from cute_kernels.movement import bulk_gather, direct, staged, transpose
 from cute_kernels.movement.index import Index
-from cute_kernels.movement.move import MAX_UNITS, Move
+from cute_kernels.movement.move import CACHED_BYTES, MAX_UNITS, Move
 from cute_kernels.runtime.device import Device
 from cute_kernels.runtime.launch import Launch
 from primitives import View
 
-LONG_RUN_BYTES = 128
+_LONG_RUN_BYTES = 128
 # With fewer units than this for each SM, a copy's time is its latency, which is least without shared memory.
 FEW_UNITS = 1024
 
@@ -33,7 +33,7 @@ def _reads_in_order(move: Move) -> bool:
     run = move.unit
     for written, read in zip(reversed(axes), sorted(axes, key=lambda axis: axis.source), strict=True):
         if written != read:
-            return run >= LONG_RUN_BYTES
+            return run >= _LONG_RUN_BYTES
         run *= read.size
     return True
 
@@ -48,6 +48,7 @@ def gather(x: View, index: View, target: View, device: Device) -> list[Launch]:
         part = target.restride(shape, target.strides, first * target.strides[0])
         move = Move.of(x.restride(shape, x.strides), part, indexed=True).widened()
         rows = Index.of(index.restride(shape[:1], index.strides, first * index.strides[0]), x.shape[0])
-        bulky = move.units >= FEW_UNITS * device.sm_count
+        # The copy engine keeps up with memory, but not with L2.
+        bulky = min(x.shape[0], shape[0]) * (move.nbytes // shape[0]) > CACHED_BYTES
         launches.append((bulky and bulk_gather.launch(move, device, rows)) or direct.launch(move, device, rows))
     return launches

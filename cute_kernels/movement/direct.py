@@ -16,8 +16,8 @@ from cute_kernels.runtime.launch import Launch
 from cute_kernels.runtime.plans import contiguous_strides
 from primitives import grid, memory
 
-THREADS = 128
-WIDE_BATCH, NARROW_BATCH = 2, 8
+_THREADS = 128
+_WIDE_BATCH, _NARROW_BATCH = 2, 8
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class Walk:
 def copy_units(
     source: cute.Pointer, target: cute.Pointer, walk: Walk, index: Index | None, policy: Int64 | None
 ) -> None:
-    first = cute.arch.block_idx()[0] * (THREADS * walk.batch) + cute.arch.thread_idx()[0]
-    numbers = [first + i * THREADS for i in range(walk.batch)]
+    first = cute.arch.block_idx()[0] * (_THREADS * walk.batch) + cute.arch.thread_idx()[0]
+    numbers = [first + i * _THREADS for i in range(walk.batch)]
     places = [unravel(number, walk.sizes) for number in numbers]
     inside = present = [number < walk.units for number in numbers]
     grid.follow_previous()
@@ -51,7 +51,7 @@ def copy_units(
         for i in range(walk.batch)
     ]
     for i in range_constexpr(walk.batch):
-        place = Int64(first) * walk.unit + i * THREADS * walk.unit
+        place = Int64(first) * walk.unit + i * _THREADS * walk.unit
         if const_expr(walk.target_strides is not None):
             assert walk.target_strides is not None
             place = offset(places[i], walk.target_strides)
@@ -71,7 +71,7 @@ def launch(move: Move, device: Device, index: Index | None = None) -> Launch:
         tuple(map(Int64, sources)),
         None if dense else tuple(map(Int64, targets)),
         move.unit,
-        WIDE_BATCH if move.unit >= 8 else NARROW_BATCH,
+        _WIDE_BATCH if move.unit >= 8 else _NARROW_BATCH,
     )
     return Launch(
         copy_units,
@@ -80,7 +80,7 @@ def launch(move: Move, device: Device, index: Index | None = None) -> Launch:
         walk,
         index,
         move.store_policy(device),
-        grid=ceil_div(move.units, THREADS * walk.batch),
-        block=THREADS,
+        grid=ceil_div(move.units, _THREADS * walk.batch),
+        block=_THREADS,
         dependent=device.sm >= 90,
     )

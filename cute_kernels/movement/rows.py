@@ -34,12 +34,12 @@ class Rows:
     parts: Constexpr[int]
 
     @staticmethod
-    def of(out: View, src: View, weights: View | None, *, least: int = 1, most: int = 8) -> "Rows":
-        """A thread takes a column of at most `most` elements, or as many columns as make `least`."""
-        move = Move.of(src, out, indexed=True).widened(min(most * src.itemsize, WIDEST))
+    def of(out: View, src: View, weights: View | None, *, most_width: int = 8, most_parts: int = 1) -> "Rows":
+        """The widest columns that the layouts allow, and as many for each thread as fill a vector."""
+        move = Move.of(src, out, indexed=True).widened(min(most_width * src.itemsize, WIDEST))
         sizes, sources, targets = zip(*move.axes, strict=True)
         columns, width = move.units // sizes[0], move.unit // src.itemsize
-        parts = ceil_div(least, width)
+        parts = min(most_parts, WIDEST // move.unit)
         return Rows(
             Address(src, move.unit),
             Address(out, move.unit),

@@ -132,6 +132,11 @@ def place_keys(step: Pass, positions: cute.Pointer | None, new_keys: cute.Pointe
                 (new_positions + place).store(origins[i])
 
 
+def shifts(limit: int) -> range:
+    """Where the digit of each pass starts, for keys up to `limit`."""
+    return range(0, limit.bit_length(), _BITS)
+
+
 def launches(index: Index, scratch: Scratch, device: Device) -> tuple[list[Launch], View, View]:
     """The launches, and the int32 arrays in which they leave the sorted rows and their positions in `index`."""
     share = round_up(ceil_div(index.length, 2 * device.sm_count * _WARPS), 32 * _BATCH)
@@ -144,7 +149,7 @@ def launches(index: Index, scratch: Scratch, device: Device) -> tuple[list[Launc
         shared = 4 * (_WARPS * _DIGITS + _WARPS)
         return Launch(kernel, *args, grid=blocks, block=_THREADS, shared_bytes=shared, dependent=device.sm >= 90)
 
-    for number, shift in enumerate(range(0, index.limit.bit_length(), _BITS)):
+    for number, shift in enumerate(shifts(index.limit)):
         step, (keys, positions) = Pass(index, shift, share, counts), pairs[number % 2]
         result += [launch(count_digits, step), launch(place_keys, step, before, start(keys), start(positions))]
         index, before = Index.of(keys, index.limit), start(positions)

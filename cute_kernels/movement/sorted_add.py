@@ -21,7 +21,6 @@ from cute_kernels.runtime.launch import Launch
 from primitives import grid
 
 _CHUNK_BATCH = 8
-BATCH = 0
 _LEAST_CHUNK_SHIFT = 5
 
 
@@ -108,7 +107,7 @@ def launches(rows: Rows, index: Index, scratch: Scratch, device: Device) -> list
     groups = Groups(start(targets), start(sources), index.length, index.limit, start(spans), slots, shift, start(sums))
 
     chunk_sweep, sweep = Sweep.of(chunks, rows.lanes), Sweep.of(slots, rows.lanes)
-    batch = BATCH or (8 if index.length > 3 * slots else 4)
+    batch = 8 if index.length > 3 * slots else 4
     launch = partial(Launch, block=THREADS, dependent=device.sm >= 90)
     return [
         *sorting,

@@ -19,8 +19,8 @@ from cute_kernels.runtime.device import Device
 from cute_kernels.runtime.launch import Launch
 from primitives import grid, memory, smem, threads
 
-THREADS = 256
-STEPS = {1: 32, 2: 16, 4: 16, 8: 8, 16: 4}
+_THREADS = 256
+_STEPS = {1: 32, 2: 16, 4: 16, 8: 8, 16: 4}
 _BANK_BYTES = 4
 
 
@@ -77,7 +77,7 @@ def copy_tiles(tiles: Tiles, read: Pass, write: Pass, count: Constexpr[int], pol
 
 def _box(sides: Sequence[int], order: Sequence[int]) -> list[int]:
     """The sides of the threads' box, filled along `order`."""
-    box, room = [1] * len(sides), THREADS
+    box, room = [1] * len(sides), _THREADS
     for dim in order:
         box[dim] = _even(sides[dim], room)
         room //= box[dim]
@@ -138,7 +138,7 @@ def _pass(move: Move, end: str, axes: Sequence[Axis], sides: list[int], order: l
     strides, box, outward = [getattr(axis, end) for axis in axes], _box(sides, order), order[::-1]
     starts = [[min(n, sides[dim] - box[dim]) for n in range(0, sides[dim], box[dim])] for dim in outward]
     corners = list(itertools.product(*starts))
-    padded = corners + corners[-1:] * (STEPS[move.unit] - len(corners))
+    padded = corners + corners[-1:] * (_STEPS[move.unit] - len(corners))
 
     def steps(strides: list[int]) -> list[int]:
         return [sum(n * strides[dim] for n, dim in zip(corner, outward, strict=True)) for corner in padded]
@@ -161,7 +161,7 @@ def launch(move: Move, device: Device) -> Launch:
     axes = (*[SINGLE] * (-len(move.axes) % 3), *move.axes)
     writing = list(reversed(range(len(axes))))
     reading = sorted(writing, key=lambda dim: axes[dim].source or math.inf)
-    sides = _sides(axes, (reading, writing), STEPS[move.unit])
+    sides = _sides(axes, (reading, writing), _STEPS[move.unit])
     across = next((dim for dim, same in zip(writing, reading, strict=True) if dim != same), -1)
     shared, shared_bytes = _shared_strides(sides, reading, across, move.unit)
     counts = [ceil_div(axis.size, side) for axis, side in zip(axes, sides, strict=True)]
@@ -174,7 +174,7 @@ def launch(move: Move, device: Device) -> Launch:
         words(move.unit),
         move.store_policy(device),
         grid=math.prod(counts),
-        block=THREADS,
+        block=_THREADS,
         shared_bytes=shared_bytes,
         dependent=device.sm >= 90,
     )

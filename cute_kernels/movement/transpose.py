@@ -11,23 +11,24 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Int64, const_expr, range_constexpr
 
 from cute_kernels.indexing import Divisor, ceil_div, unravel
-from cute_kernels.movement.move import INTEGERS, SINGLE, WIDEST, Axis, Move, at
+from cute_kernels.movement.move import CACHED_BYTES, INTEGERS, SINGLE, WIDEST, Axis, Move, at
 from cute_kernels.runtime.arguments import SmallerBox
 from cute_kernels.runtime.device import Device
 from cute_kernels.runtime.launch import Launch
-from primitives import View, cache, grid, matrix, mbarrier, smem, tensor_map, threads, tma
+from primitives import View, grid, matrix, mbarrier, smem, tensor_map, threads, tma
 from primitives.tensor_map import TensorMap
 
 _ROW_BYTES = 128
 # For each element size, the squares of a tile along X and Y, in order of preference.
 TILES = {
-    1: [(2, 2), (1, 1)],
-    2: [(2, 4), (2, 2), (1, 2), (2, 1)],
+    1: [(2, 1), (1, 1)],
+    2: [(2, 2), (1, 2), (2, 1)],
     4: [(2, 4), (2, 2), (1, 4), (4, 1)],
-    8: [(4, 2), (1, 8), (8, 1)],
+    8: [(4, 4), (2, 4), (1, 8), (8, 1)],
 }
-Y_FIRST = True
-FETCH, PAD, READ = 128, 0, cache.EVICT_NORMAL
+# Hopper's memory is 1 to 3% slower when each SM has more than this under way.
+_BYTES_IN_FLIGHT = 64 << 10
+_RESERVED_SHARED_BYTES = 1024
 _LEAST_FILL = 0.4
 
 
@@ -40,7 +41,6 @@ class Tiles:
     y_period: Divisor
     across: Constexpr[int]
     down: Constexpr[int]
-    y_first: Constexpr[bool]
 
 
 def _chunk(tile: cute.Pointer, row: Int32, chunk: Int32) -> cute.Pointer:
@@ -106,12 +106,11 @@ def _corner(along: Int32, other: Int32, period: Divisor, batch: list[Int32]) -> 
 
 
 @cute.kernel
-def transpose_tiles(source: TensorMap, target: TensorMap, tiles: Tiles, policy: Int64, read_policy: Int64) -> None:
+def transpose_tiles(source: TensorMap, target: TensorMap, tiles: Tiles, policy: Int64) -> None:
     side, nbytes = source.box[0], tiles.across * source.nbytes
     tile, loaded = smem.dynamic(), mbarrier.at(smem.dynamic(nbytes))
-    *batch, y, x = unravel(cute.arch.block_idx()[0], tiles.counts)
-    if const_expr(tiles.y_first):
-        x, y = y, x
+    # Neighbouring blocks continue each other's writes, which pays more than continuing their reads.
+    *batch, x, y = unravel(cute.arch.block_idx()[0], tiles.counts)
     x, y, leader = x * (tiles.across * side), y * (tiles.down * side), cute.arch.thread_idx()[0] == 0
     if leader:
         tma.prefetch_map(source)
@@ -121,13 +120,7 @@ def transpose_tiles(source: TensorMap, target: TensorMap, tiles: Tiles, policy: 
         grid.follow_previous()
         mbarrier.arrive_expect(loaded, nbytes)
         for i in range_constexpr(tiles.across):
-            tma.load(
-                tile + i * source.nbytes,
-                source,
-                _corner(x + i * side, y, tiles.y_period, batch),
-                loaded,
-                policy=read_policy,
-            )
+            tma.load(tile + i * source.nbytes, source, _corner(x + i * side, y, tiles.y_period, batch), loaded)
     threads.sync()
     mbarrier.wait(loaded, 0)
     if const_expr(source.dtype.width == 16):
@@ -156,7 +149,7 @@ class _Plan:
     side: int
 
     def counts(self) -> tuple[int, int]:
-        return ceil_div(_size(self.y), self.down * self.side), ceil_div(_size(self.x), self.across * self.side)
+        return ceil_div(_size(self.x), self.across * self.side), ceil_div(_size(self.y), self.down * self.side)
 
     def fill(self) -> float:
         """The share of the tiles that lies inside the tensor."""
@@ -201,8 +194,17 @@ def _map(move: Move, end: str, along: list[Axis], other: list[Axis], plan: _Plan
     shape, strides = [axis.size for axis in axes], [getattr(axis, end) // move.unit for axis in axes]
     view = View(start.address, INTEGERS[move.unit], (*shape, _size(along)), (*strides, 1), start.source)
     rows = other[0].size if len(other) > 1 else height
-    whole = tensor_map.tiled(view, (plan.side, height, 1, 1, 1), swizzle=_ROW_BYTES, l2_fetch=FETCH)
+    whole = tensor_map.tiled(view, (plan.side, height, 1, 1, 1), swizzle=_ROW_BYTES)
     return SmallerBox(whole, (plan.side, rows, height // rows, 1, 1))
+
+
+def _shared_bytes(move: Move, plan: _Plan, device: Device) -> int:
+    """A tile and its barrier. A move that streams through memory takes more, so that fewer blocks fit an SM."""
+    tile = plan.across * plan.down * plan.side * _ROW_BYTES
+    if device.sm != 90 or move.nbytes <= CACHED_BYTES:
+        return tile + mbarrier.BYTES
+    blocks = round(_BYTES_IN_FLIGHT / (tile * plan.fill()))
+    return max(tile + mbarrier.BYTES, device.shared_bytes // blocks - 2 * _RESERVED_SHARED_BYTES)
 
 
 def launch(move: Move, device: Device) -> Launch | None:
@@ -211,19 +213,17 @@ def launch(move: Move, device: Device) -> Launch | None:
     best = max((plan.fill() for plan in plans), default=0)
     if device.sm < 90 or best < _LEAST_FILL:
         return None
-    plan = next(plan for plan in plans if plan.fill() >= 0.85 * best)
-    counts = (*(axis.size for axis in plan.batch), *plan.counts()[:: -1 if Y_FIRST else 1])
+    plan = next(plan for plan in plans if plan.fill() >= 0.99 * best)
+    counts = (*(axis.size for axis in plan.batch), *plan.counts())
     periods = (Divisor.of(plan.x[0].size), Divisor.of(plan.y[0].size))
-    squares = plan.across * plan.down
     return Launch(
         transpose_tiles,
         _map(move, "source", plan.x, plan.y, plan, plan.down * plan.side),
         _map(move, "target", plan.y, plan.x, plan, plan.across * plan.side),
-        Tiles(tuple(map(Divisor.of, counts[1:])), *periods, plan.across, plan.down, Y_FIRST),
+        Tiles(tuple(map(Divisor.of, counts[1:])), *periods, plan.across, plan.down),
         move.store_policy(device),
-        READ,
         grid=math.prod(counts),
-        block=64 * squares,
-        shared_bytes=squares * plan.side * _ROW_BYTES + mbarrier.BYTES + PAD,
+        block=64 * plan.across * plan.down,
+        shared_bytes=_shared_bytes(move, plan, device),
         dependent=True,
     )

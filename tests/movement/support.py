@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from cute_kernels.movement import copies, eager
+from cute_kernels.movement import copies, eager, transpose
 from cute_kernels.runtime.launch import Launch
 from cute_kernels.testing import Guarded, Layout, assert_equal, random_values, small_integers
 
@@ -34,7 +34,7 @@ def planning(*patches):
 
 def as_if_large():
     """Give small tensors the kernels of large ones."""
-    return planning((copies, "FEW_UNITS", 0))
+    return planning((copies, "FEW_UNITS", 0), (copies, "CACHED_BYTES", 0), (transpose, "CACHED_BYTES", 0))
 
 
 @contextlib.contextmanager

@@ -30,7 +30,7 @@ def test_any_layouts(backend, dtype, count, rows, index_dtype, choices):
     simulated=15,
     gpu=60,
     count=counts,
-    width=strategies.sizes((512, 4096), minimum=256, maximum=1100, multiple=8) | st.sampled_from([4096, 4104, 20000]),
+    width=strategies.sizes((512, 4096), minimum=256, maximum=1100, multiple=16) | st.sampled_from([4096, 4112, 20000]),
     padding=st.sampled_from([0, 8]),
     index_dtype=index_types,
 )

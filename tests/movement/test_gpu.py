@@ -26,10 +26,11 @@ WAYS = {
     "tma": transposition(2000, 1000),
     "staged": transposition(2001, 999),
     "direct gather": ((5000, 77), BF16, ck.gather_rows, gathered),
-    "bulk gather": ((5000, 576), BF16, ck.gather_rows, gathered),
+    "bulk gather": ((25000, 576), BF16, ck.gather_rows, gathered),
     "atomic": scatter(5000, 64, FP32),
-    "scanned": scatter(1000, 64, BF16),
-    "sorted": scatter(50000, 64, BF16),
+    "pooled": scatter(5000, 64, BF16),
+    "scanned": scatter(100, 1024, BF16),
+    "sorted": scatter(10000, 1024, BF16),
 }
 every_way = pytest.mark.parametrize(("shape", "dtype", "ours", "reference"), WAYS.values(), ids=WAYS)
 
@@ -80,7 +81,7 @@ def test_a_graph_replays_on_new_values_and_indices(shape, dtype, ours, reference
         assert_equal(result, reference(x, index))
 
 
-@pytest.mark.parametrize("shape", [(100, 100), (4000, 576), (2001, 999)])
+@pytest.mark.parametrize("shape", [(100, 100), (25000, 576), (2001, 999)])
 def test_a_dependent_launch_waits_for_the_one_before(shape):
     """Each step rolls the rows of the one before, whose memory the one after reuses."""
     x, graph = small_integers(shape, BF16, device="cuda"), torch.cuda.CUDAGraph()

@@ -6,6 +6,9 @@ from hypothesis import strategies as st
 
 import cute_kernels as ck
 from cute_kernels.movement import rows, scatter
+from cute_kernels.movement.scratch import Scratch
+from cute_kernels.runtime.device import Device
+from cute_kernels.runtime.plans import fresh_view
 from cute_kernels.testing import Reference, assert_close, assert_equal, random_values, small_integers, strategies
 from cute_kernels.testing.fixtures import fuzz
 from tests.movement.support import BF16, FP16, FP32, check_scatter, deterministic, indices, planning, scattered
@@ -20,7 +23,7 @@ every_way = pytest.mark.parametrize("kernel", WAYS)
 
 
 def through(kernel, *patches):
-    return planning((scatter, "choose", lambda *_: WAYS[kernel][1]), *patches)
+    return planning((scatter, "choose", lambda *_, ordered: WAYS[kernel][1]), *patches)
 
 
 @every_way
@@ -114,6 +117,13 @@ def test_deterministic_sums(backend, count):
     assert torch.equal(first, second)
     zeros = torch.zeros_like(first)
     assert_close(first, Reference(scattered(zeros, index, src), scattered(zeros, index, src.abs()) * count * 2**-24))
+
+
+def test_a_small_job_needs_little_memory_however_large_out_is():
+    out, index, src = fresh_view((2**30, 8), BF16), fresh_view((2000,), torch.int64), fresh_view((2000, 8), BF16)
+    scratch = Scratch()
+    assert scatter.launches(out, index, src, None, False, scratch, Device("sm_90a", 132))
+    assert sum(scratch.buffers().values()) < 100_000
 
 
 @pytest.mark.parametrize(("shape", "count"), [((0, 8), 5), ((4, 8), 0), ((4, 0), 5)])

@@ -46,6 +46,20 @@ def test_gradients_of_no_rows(backend):
     check_gradients(ours, arguments(backend.device, FP32, count=0))
 
 
+def test_weights_of_empty_rows_get_zero_gradients(backend):
+    weights, index = torch.ones(5, device=backend.device, requires_grad=True), indices(5, 4, backend.device)
+    src = torch.zeros(0, 5, 3, device=backend.device).transpose(0, 1)
+    ck.scatter_add_rows(src.new_zeros(4, 0, 3), index, src, weights=weights).sum().backward()
+    assert weights.grad.tolist() == [0] * 5
+
+
+def test_gradients_when_src_and_weights_lie_in_out(backend):
+    x = small_integers((9, 8), FP32, device=backend.device).requires_grad_()
+    out, index = x.clone(), indices(9, 9, backend.device)
+    actual = torch.autograd.grad(ck.scatter_add_rows(out, index, out, weights=out[:, 0]).sum(), x)
+    assert_equal(*actual, *torch.autograd.grad(scattered(x, index, x, x[:, 0]).sum(), x))
+
+
 def test_second_derivatives(backend):
     results = []
     for function in (ours, reference):
