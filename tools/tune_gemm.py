@@ -45,7 +45,8 @@ CANDIDATES = [
         (128, 64, "overlapped", False, (160, 176, 192, 208, 224, 240, 256)),
         (128, 64, "pingpong", False, (128, 144, 160, 176, 192, 208)),
         (256, 64, "overlapped", False, (128,)),
-        (256, 64, "cooperative", False, (160, 192)),
+        (256, 64, "cooperative", False, (160, 192, 208)),
+        (128, 64, "cooperative", False, (256,)),
         (192, 64, "cooperative", False, (96, 128, 144, 192)),
     ]
     for cols in widths
@@ -55,7 +56,7 @@ CANDIDATES = [
 LARGEST = [Tiling(128, 256, schedule="overlapped"), Tiling(256, 192)]
 KEPT = {
     1280: [Tiling(64, 128, 128)],
-    4608: [Tiling(64, 16, 256, swap=True), Tiling(128, 208, schedule="pingpong"), LARGEST[0]],
+    4608: [Tiling(64, 16, 256, swap=True), Tiling(128, 208, schedule="pingpong"), LARGEST[0], Tiling(256, 208)],
     9216: [Tiling(64, 128, swap=True), *LARGEST],
     2**31: [Tiling(64, 32, 128, swap=True), *LARGEST],
 }
