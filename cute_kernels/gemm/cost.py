@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from cute_kernels.gemm import hopper, menus
-from cute_kernels.gemm.config import MAX_CLUSTER, GemmConfig, Tiling
+from cute_kernels.gemm.config import MAX_CLUSTER, MAX_STAGES, GemmConfig, Tiling
 from cute_kernels.gemm.problem import Problem, is_row_major, memory_order, tma_can_store
 from cute_kernels.gemm.timing_model import BAND_ROWS, Array, Configs, Constants, Shape, microseconds
 from cute_kernels.indexing import ceil_div
@@ -64,7 +64,7 @@ class Menu:
         return replace(
             entry,
             global_split=global_split,
-            stages=max(2, steps * waves),
+            stages=max(2, min(steps * waves, MAX_STAGES)),
             band=max(1, BAND_ROWS // (tiling.rows * entry.multicast[0])),
             prefetch=min(_PREFETCH_BYTES, round(2 * _PREFETCH_DEPTH * shared_rows)),
             evict_output=global_split == 1 and out_bytes > _L2_BYTES and shape.k < 512,

@@ -67,7 +67,8 @@ class Consumer:
         if cutlass.const_expr(pingpong):
             first, stride = first + (self.warp >> 2) * stride, 2 * stride
         work = scheduler.work(first)
-        held, whole = self.corner(work), self.global_sum.parts == 1
+        # Overlapped: the place of the tile in `values`, and how many of its subtiles there are to store.
+        held, held_subtiles, whole = self.corner(work), Int32(0), self.global_sum.parts == 1
         grid.wait_for_previous()
 
         unit = first
@@ -81,13 +82,13 @@ class Consumer:
                 self.release(stage, step > 0)
                 stage, cursor = cursor.stage, self.pipeline.ring.next(cursor)
                 if cutlass.const_expr(overlapped):
-                    if (step < len(self.subtiles)) & (unit != first) & whole:
+                    if step < held_subtiles:
                         self.store_some(values, held, step, work.steps)
             if cutlass.const_expr(pingpong):
                 if unit + scheduler.clusters < scheduler.units:
                     threads.arrive(_TURN_BARRIER + 1 - (self.warp >> 2), 256)
             unit += stride
-            work, held = scheduler.work(unit), corner
+            work, held, held_subtiles = scheduler.work(unit), corner, Int32(whole) * len(self.subtiles)
             wgmma.wait(0, acc)
             self.release(stage)
             if cutlass.const_expr(self.cluster_sum is not None):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Int32
+from cutlass import Constexpr, Int32, Uint32
 
 from cute_kernels.gemm.config import GemmConfig
 from cute_kernels.gemm.operand import Credit, Operand, Panel
@@ -91,6 +91,9 @@ class Pipeline:
             # A half of b is shared with the blocks on the same side of their pairs.
             shift, b_turn, b_sharers = (down & 1) * self.b.rows, down >> 1, height >> 1
             b_mask &= 0x55 << (down & 1)
+        # The turns are skewed so that one block seldom has to load both operands in the same step.
+        a_turn = Int32(Uint32(across + down) % Uint32(width))
+        b_turn = Int32(Uint32(b_turn + across + 1) % Uint32(b_sharers))
         unit = scheduler.first_unit()
         work = scheduler.work(unit)
         grid.wait_for_previous()
@@ -98,7 +101,7 @@ class Pipeline:
 
         while unit < scheduler.units:
             a, b = self.a.panel(work.row, work.batch), self.b.panel(work.col + shift, work.batch)
-            a_wait, b_wait = across, b_turn
+            a_wait, b_wait = a_turn, b_turn
             for step in cutlass.range(work.steps, unroll=1):
                 at = work.first_step + step * scheduler.slices
                 a_stage, b_stage = self.stage(cursor.stage)

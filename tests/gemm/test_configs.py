@@ -73,7 +73,7 @@ def test_the_choice_fits_the_gpu_and_its_workspace_is_bounded(sizes, out_dtype):
 
 def test_choices_follow_the_shape():
     skinny, deep, large = (cost.choose(problem(*s), H100) for s in [(2, 5120, 5120), (96, 96, 10**6), (6144,) * 3])
-    assert skinny.tiling.swap
+    assert skinny.tiling.rows * skinny.tiling.cols <= 64 * 64
     assert deep.global_split > 1
     assert large.tiling.rows * large.tiling.cols >= 128 * 192
     assert math.prod(large.multicast) > 1
