@@ -1,4 +1,4 @@
-"""Fit the Hopper GEMM's timing model to measurements, and pick its menus of tilings. Needs SciPy.
+"""Fit the Hopper GEMM's timing model to measurements, and pick its menus of tilings. Needs the `tune` extra.
 
 python tools/tune_gemm.py measure times.json --seconds 120     on the GPU
 python tools/tune_gemm.py fit times.json                       prints timing_model.Constants
@@ -56,9 +56,14 @@ CANDIDATES = [
 LARGEST = [Tiling(128, 256, schedule="overlapped"), Tiling(256, 192)]
 KEPT = {
     1280: [Tiling(64, 128, 128)],
-    4608: [Tiling(64, 16, 256, swap=True), Tiling(128, 208, schedule="pingpong"), LARGEST[0], Tiling(256, 208)],
+    4608: [
+        Tiling(64, 16, 256, swap=True),
+        *(Tiling(128, cols, schedule="pingpong") for cols in (128, 208)),
+        LARGEST[0],
+        Tiling(256, 208),
+    ],
     9216: [Tiling(64, 128, swap=True), *LARGEST],
-    2**31: [Tiling(64, 32, 128, swap=True), *LARGEST],
+    2**31: [Tiling(64, 16, 256, swap=True), *LARGEST],
 }
 
 
