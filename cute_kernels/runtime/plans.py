@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
+from torch.autograd import forward_ad
 
 from cute_kernels.runtime.device import simulator
 from cute_kernels.runtime.launch import Placeholder
@@ -18,15 +19,17 @@ _MAX_PLANS = 16384
 
 
 def layout(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """All that a plan may assume of a tensor."""
+    """All that a plan may assume of a tensor, which includes its address modulo 16 and whether it has one."""
     return (
-        type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15,
-        tensor.is_neg(),
+        type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.is_neg(),
+        (address := tensor.data_ptr()) and address & 15 | 16,
     )  # fmt: skip
 
 
 def mode() -> Hashable:
     """The settings outside a call's arguments that a plan depends on."""
+    if forward_ad._current_level >= 0:
+        raise RuntimeError("cute_kernels has no forward-mode derivatives; call it outside forward_ad.dual_level()")
     active = simulator.get()
     return debug.timeout() if active is None else (active.arch, active.sm_count, debug.timeout())
 
@@ -41,6 +44,10 @@ def remember(plans: dict[Any, Plan], key: Hashable, plan: Plan) -> Plan:
 
 def placeholder_view(tensor: torch.Tensor) -> View:
     """A view of any tensor with this one's `layout`."""
+    if tensor.numel() and not tensor.is_meta and not tensor.data_ptr():
+        raise ValueError(
+            f"a tensor of shape {tuple(tensor.shape)} has no memory, being fake or freed; pass one that holds its values"
+        )
     misalignment = tensor.data_ptr() & 15
     return replace(View.of(tensor), address=misalignment, source=Placeholder(misalignment))
 
