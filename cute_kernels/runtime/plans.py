@@ -46,7 +46,7 @@ def placeholder_view(tensor: torch.Tensor) -> View:
     """A view of any tensor with this one's `layout`."""
     if tensor.numel() and not tensor.is_meta and not tensor.data_ptr():
         raise ValueError(
-            f"a tensor of shape {tuple(tensor.shape)} has no memory, being fake or freed; pass one that holds its values"
+            f"a tensor of shape {tuple(tensor.shape)} has no memory, being fake or freed; pass one with values"
         )
     misalignment = tensor.data_ptr() & 15
     return replace(View.of(tensor), address=misalignment, source=Placeholder(misalignment))
