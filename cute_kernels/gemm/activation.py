@@ -47,3 +47,8 @@ FUNCTIONS: dict[str, Callable[[cute.TensorSSA], cute.TensorSSA]] = {
 
 def activate(name: str | None, sums: cute.TensorSSA) -> cute.TensorSSA:
     return sums if name is None else FUNCTIONS[name](sums)
+
+
+def check_name(activation: object) -> None:
+    if activation is not None and not (isinstance(activation, str) and activation in FUNCTIONS):
+        raise ValueError(f"activation is {activation!r}; pass None or one of {tuple(FUNCTIONS)}")

@@ -1,9 +1,12 @@
 """The checks of a call to `ck.gemm`, and what calls with the same layouts share."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from cute_kernels.gemm import architectures, shapes
+from cute_kernels.gemm.activation import check_name
 from cute_kernels.gemm.config import GemmConfig
 from cute_kernels.gemm.plan import Planner
 from cute_kernels.runtime import checks, plans
@@ -16,12 +19,19 @@ _OUTPUT_TYPES = (*INPUT_TYPES, torch.float32)
 
 
 def check(
-    a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, out_dtype: torch.dtype | None, config: object
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+    config: object,
 ) -> tuple[tuple[int, ...], torch.dtype]:
     """Refuse what `gemm` does not take, and return the shape and type of the result."""
     checks.check_tensor("a", a, INPUT_TYPES)
     checks.check_tensor("b", b, (a.dtype,))
     shape = shapes.result_shape(a.shape, b.shape)
+    check_name(activation)
     if out_dtype not in (None, *_OUTPUT_TYPES):
         raise TypeError(f"out_dtype is {out_dtype!r}; use one of {_OUTPUT_TYPES}")
     if bias is not None:
@@ -46,12 +56,14 @@ class Call:
         a: Tensor,
         b: Tensor,
         bias: Tensor | None,
+        activation: str | None,
         out: Tensor | None,
         out_dtype: torch.dtype | None,
         config: GemmConfig | None,
     ) -> None:
-        shape, dtype = check(a, b, bias, out, out_dtype, config)
+        shape, dtype = check(a, b, bias, activation, out, out_dtype, config)
         self._device, self._config = device_of(a=a, b=b, bias=bias, out=out), config
+        self._activation = activation
         architectures.check(self._device, config)
         self.allocate = plans.allocator(shape, dtype, a.device)
         self._a, self._b = plans.placeholder_view(a), plans.placeholder_view(b)
@@ -67,7 +79,7 @@ class Call:
         planner = Planner(self._device, self._config, [self._a.source] * copy_a + [self._b.source] * copy_b)
         if 0 not in self._out.shape:
             for problem in shapes.problems(self._a, self._b, self._out, self._bias):
-                planner.add(problem)
+                planner.add(replace(problem, activation=self._activation))
         return planner.sequence([Placeholder() if view is None else view.source for view in self._views])
 
     def launches_into(self, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> LaunchSequence:

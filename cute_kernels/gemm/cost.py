@@ -21,6 +21,9 @@ _CLUSTER_SPLITS = (1, 2, 3, 4, 6, 8)
 _PREFETCH_DEPTH, _PREFETCH_BYTES = 512, 48 * 1024
 _CLUSTER_DOUBT = 0.1
 _L2_BYTES = 32 << 20
+# The microseconds that an SM spends on the activation of 1024 sums, estimated from the instructions.
+_RELU_TIME, _ACTIVATION_TIME = 0.008, 0.09
+_ACTIVATION_REGISTERS = 40
 
 
 class Menu:
@@ -96,9 +99,28 @@ def _menu(tilings: tuple[Tiling, ...], sm_count: int) -> Menu:
     return Menu(tilings, sm_count)
 
 
+def _constants(problem: Problem) -> Constants:
+    """An activation counts as a slower store. Ping-pong hides that; the overlapped schedule hides only the rest."""
+    plain = Constants()
+    if problem.activation is None:
+        return plain
+    extra = (_RELU_TIME if problem.activation == "relu" else _ACTIVATION_TIME) / problem.out.itemsize
+    total = plain.store_kilobyte + extra
+    exposure = (plain.overlapped_exposure * plain.store_kilobyte + extra) / total
+    return replace(plain, store_kilobyte=total, overlapped_exposure=exposure)
+
+
+def _tilings(problem: Problem) -> tuple[Tiling, ...]:
+    """The menu, less the tilings that leave the epilogue too few registers."""
+    tilings = menus.for_columns(problem.sizes[1])
+    if problem.activation is None:
+        return tilings
+    return tuple(tiling for tiling in tilings if hopper.spare_registers(tiling) >= _ACTIVATION_REGISTERS)
+
+
 def choose(problem: Problem, device: Device) -> GemmConfig:
     """The configuration that the timing model expects to be fastest."""
-    menu, shape = _menu(menus.for_columns(problem.sizes[1]), device.sm_count), shape_of(problem)
-    times, splits = menu.rank(shape, Constants())
+    menu, shape = _menu(_tilings(problem), device.sm_count), shape_of(problem)
+    times, splits = menu.rank(shape, _constants(problem))
     best = int(times.argmin())
     return menu.config(best, int(splits[best]), shape)

@@ -25,9 +25,18 @@ PAIRED_SHARED_BYTES = 113 * 1024
 """The most that a block can take and still share its SM with another."""
 
 
+def _live_registers(tiling: Tiling) -> int:
+    return tiling.accumulators * (3 if tiling.schedule == "overlapped" else 2) // 2
+
+
+def spare_registers(tiling: Tiling) -> int:
+    """At least how many registers a thread that multiplies has beside its tiles."""
+    return (_register_shares(tiling) or (128 if tiling.warpgroups == 3 else 168,))[-1] - _live_registers(tiling)
+
+
 def _register_shares(tiling: Tiling) -> tuple[int, ...]:
     """Registers for the producer's warpgroup and for the others, if an even share is too few."""
-    live = tiling.accumulators * (1.5 if tiling.schedule == "overlapped" else 1)
+    live = _live_registers(tiling)
     if tiling.warpgroups == 3:
         return (32, 160) if live > 64 else ()
     return () if tiling.warpgroups == 1 or live <= 112 else (40, 232) if live <= 192 else (24, 240)

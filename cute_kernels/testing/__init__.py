@@ -3,13 +3,21 @@
 `cute_kernels.testing.strategies` adds hypothesis strategies, and `cute_kernels.testing.fixtures` is a pytest plugin.
 """
 
-from cute_kernels.testing.compare import Reference, assert_close, assert_equal, chained_reference, matmul_reference
+from cute_kernels.testing.compare import (
+    Reference,
+    activated_reference,
+    assert_close,
+    assert_equal,
+    chained_reference,
+    matmul_reference,
+)
 from cute_kernels.testing.data import Guarded, Layout, random_values, small_integers
 
 __all__ = [
     "Guarded",
     "Layout",
     "Reference",
+    "activated_reference",
     "assert_close",
     "assert_equal",
     "chained_reference",

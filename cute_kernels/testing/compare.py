@@ -62,9 +62,14 @@ _ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 
 
+def activated_reference(sums: Reference, activation: str | None) -> Reference:
+    """The reference after one of the named activations."""
+    return sums.apply(_ACTIVATIONS[activation], slope=1.13)
+
+
 def chained_reference(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, activation: str | None = None) -> Reference:
     """`activation(a @ b) @ c`, whose error includes rounding the intermediate to the type of `a`."""
-    hidden, limits = matmul_reference(a, b).apply(_ACTIVATIONS[activation], slope=1.13), torch.finfo(a.dtype)
+    hidden, limits = activated_reference(matmul_reference(a, b), activation), torch.finfo(a.dtype)
     error = hidden.error + limits.eps / 2 * (hidden.value.abs() + hidden.error + limits.smallest_normal)
     result = matmul_reference(hidden.value, c)
     return Reference(result.value, result.error + error @ c.double().abs())

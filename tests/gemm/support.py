@@ -7,6 +7,7 @@ import torch
 from hypothesis import strategies as st
 
 import cute_kernels as ck
+from cute_kernels.gemm import architectures
 from cute_kernels.testing import Guarded, Layout, assert_equal, matmul_reference, small_integers
 from cute_kernels.testing import strategies as cks
 
@@ -100,3 +101,18 @@ def products(draw, *, largest, depth, dtype, out_dtype, bias, majors=(None,) * 3
         out_dtype,
         dtype,
     )
+
+
+def epilogue_paths(backend):
+    """(K, config) for each way in which sums reach the output: direct, K = 0, swapped, and both splits."""
+    own = architectures.schedules(backend.arch)[0]
+    tiling = ck.Tiling(128, 32, schedule=own)
+    paths = [(72, ck.GemmConfig(tiling)), (0, None), (136, ck.GemmConfig(tiling, global_split=2))]
+    paths.append((72, ck.GemmConfig(ck.Tiling(128, 32, schedule=own, swap=True))))
+    return [*paths, (136, ck.GemmConfig(tiling, cluster_split=2))] if tiling.sums_in_cluster else paths
+
+
+def layer(m, n, k, device):
+    """Operands and a bias whose sums are exact, and lie where activations bend."""
+    a, b = operands(m, n, k, device)
+    return a / 8, b / 8, small_integers((n,), BF16, device=device, seed=3) / 4

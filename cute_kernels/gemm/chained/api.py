@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from cute_kernels.gemm import architectures, shapes
-from cute_kernels.gemm.activation import FUNCTIONS
+from cute_kernels.gemm.activation import check_name
 from cute_kernels.gemm.call import INPUT_TYPES
 from cute_kernels.gemm.chained.chain import MAX_WIDTH
 from cute_kernels.gemm.chained.plan import plan
@@ -24,14 +24,9 @@ def chained_gemm(a: Tensor, b: Tensor, c: Tensor, activation: str | None = None)
     """
     if is_compiling():
         checks.refuse_gradients("ck.chained_gemm", a=a, b=b, c=c)
-        _check_activation(activation)
+        check_name(activation)
         return _chained_op(a, b, c, activation)
     return _eager(a, b, c, activation)
-
-
-def _check_activation(activation: object) -> None:
-    if activation is not None and not (isinstance(activation, str) and activation in FUNCTIONS):
-        raise ValueError(f"activation is {activation!r}; pass None or one of {tuple(FUNCTIONS)}")
 
 
 def _check(a: Tensor, b: Tensor, c: Tensor, activation: str | None) -> tuple[int, ...]:
@@ -46,7 +41,7 @@ def _check(a: Tensor, b: Tensor, c: Tensor, activation: str | None) -> tuple[int
         raise ValueError(f"b has {width} columns and the limit is {MAX_WIDTH}; call ck.gemm twice instead")
     if c.shape[0] != width:
         raise ValueError(f"c has shape {tuple(c.shape)}; give it {width} rows, one for each column of b")
-    _check_activation(activation)
+    check_name(activation)
     return (*rows, c.shape[1])
 
 
