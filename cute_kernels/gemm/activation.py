@@ -21,28 +21,49 @@ def _exp(x: cute.TensorSSA, scale: float) -> cute.TensorSSA:
     return cute.math.exp2(x * (scale * math.log2(math.e)), fastmath=True)
 
 
-def _gelu(x: cute.TensorSSA) -> cute.TensorSSA:
-    """With the normal distribution's tail from Abramowitz and Stegun 7.1.26, which is within 1e-7 and has no branch."""
+def _normal_cdf(x: cute.TensorSSA) -> cute.TensorSSA:
+    """With the tail from Abramowitz and Stegun 7.1.26, which is within 1e-7 and has no branch."""
     t = _reciprocal(1 + 0.3275911 * math.sqrt(0.5) * cute.math.absf(x))
     tail = _exp(x * x, -0.5) * t * functools.reduce(lambda rest, term: rest * t + term, _TAIL_TERMS)
-    return x * cute.where(x < 0, tail, 1 - tail)
+    return cute.where(x < 0, tail, 1 - tail)
 
 
-def _times_sigmoid(x: cute.TensorSSA, gate: cute.TensorSSA) -> cute.TensorSSA:
-    return x * _reciprocal(1 + _exp(gate, -1))
+def _sigmoid(x: cute.TensorSSA) -> cute.TensorSSA:
+    return _reciprocal(1 + _exp(x, -1))
 
 
-def _gelu_tanh(x: cute.TensorSSA) -> cute.TensorSSA:
-    """Through (1 + tanh y) / 2 = sigmoid 2y, since the hardware's tanh has only 11 good bits."""
-    return _times_sigmoid(x, math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
+def _cubic(x: cute.TensorSSA, weight: int = 1) -> cute.TensorSSA:
+    """For "gelu_tanh", through (1 + tanh y) / 2 = sigmoid 2y, since the hardware's tanh has only 11 good bits.
+
+    With a `weight` of 3, this is x times the cubic's derivative.
+    """
+    return math.sqrt(8 / math.pi) * x * (1 + weight * 0.044715 * x * x)
+
+
+def _sigmoid_slope(y: cute.TensorSSA, x_dy: cute.TensorSSA) -> cute.TensorSSA:
+    """The derivative of x sigmoid(y)."""
+    sigmoid = _sigmoid(y)
+    return sigmoid * (1 + x_dy * (1 - sigmoid))
 
 
 FUNCTIONS: dict[str, Callable[[cute.TensorSSA], cute.TensorSSA]] = {
     "relu": _relu,
-    "gelu": _gelu,
-    "gelu_tanh": _gelu_tanh,
-    "silu": lambda x: _times_sigmoid(x, x),
+    "gelu": lambda x: x * _normal_cdf(x),
+    "gelu_tanh": lambda x: x * _sigmoid(_cubic(x)),
+    "silu": lambda x: x * _sigmoid(x),
 }
+_SLOPES: dict[str, Callable[[cute.TensorSSA], cute.TensorSSA]] = {
+    "gelu": lambda x: _normal_cdf(x) + x * _exp(x * x, -0.5) * (2 * math.pi) ** -0.5,
+    "gelu_tanh": lambda x: _sigmoid_slope(_cubic(x), _cubic(x, 3)),
+    "silu": lambda x: _sigmoid_slope(x, x),
+}
+
+
+def gradient_of(name: str, sums: cute.TensorSSA, gradient: cute.TensorSSA) -> cute.TensorSSA:
+    """The gradient of the sums, from that of their activation."""
+    if name == "relu":
+        return cute.where(sums <= 0, cute.zeros_like(gradient), gradient)
+    return gradient * _SLOPES[name](sums)
 
 
 def activate(name: str | None, sums: cute.TensorSSA) -> cute.TensorSSA:

@@ -1,11 +1,13 @@
-"""`ck.gemm`, eagerly and under torch.compile."""
+"""`ck.gemm`, eagerly, with autograd, and under torch.compile."""
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_compiling
 
 from cute_kernels.gemm import eager, operators
 from cute_kernels.gemm.activation import check_name
+from cute_kernels.gemm.call import check
 from cute_kernels.gemm.config import GemmConfig
 from cute_kernels.runtime import checks
 
@@ -27,18 +29,38 @@ def gemm(
     and is written to `out` if that is given. `config` overrides the cost model. The same call gives the same bits
     every time.
 
-    `activation` is None, "relu", "gelu", "gelu_tanh" or "silu".
+    `activation` is None, "relu", "gelu", "gelu_tanh" or "silu". The call follows autocast, and has a backward pass
+    unless `out` is given.
     """
     try:
         tracked = a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)
     except AttributeError:
         tracked = False  # The checks of the call say which argument is not a tensor.
-    if not (is_compiling() or (tracked and is_grad_enabled())):
+    if not (is_compiling() or _is_any_autocast_enabled() or (tracked and is_grad_enabled())):
         return eager.gemm(a, b, bias, activation, out, out_dtype, config)
-    checks.refuse_gradients("ck.gemm", a=a, b=b, bias=bias, out=out)
-    check_name(activation)
-    numbers = None if config is None else config.to_numbers()
     if out is None:
-        return operators.gemm(a, b, bias, activation, out_dtype, numbers)
-    operators.gemm_into(a, b, bias, activation, out, out_dtype, numbers)
-    return out
+        a, b = _autocast(a), _autocast(b)
+    tracked = tracked and is_grad_enabled()
+    if not is_compiling():
+        if not tracked:
+            return eager.gemm(a, b, bias, activation, out, out_dtype, config)
+        check(a, b, bias, activation, out, out_dtype, config)
+    check_name(activation)
+    inputs, numbers = (a, b, bias, activation), None if config is None else config.to_numbers()
+    if out is not None:
+        checks.refuse_gradients("ck.gemm with out", a=a, b=b, bias=bias, out=out)
+        operators.gemm_into(*inputs, out, out_dtype, numbers)
+        return out
+    if tracked and operators.needs_sums(activation):
+        return operators.gemm_and_sums(*inputs, out_dtype, numbers)[0]
+    return operators.gemm(*inputs, out_dtype, numbers)
+
+
+def _autocast(operand: Tensor) -> Tensor:
+    """The operand as torch.matmul would take it. A bias needs no cast, since it is added in float32."""
+    if not isinstance(operand, Tensor) or operand.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        return operand
+    kind = operand.device.type
+    if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind):
+        return operand.to(torch.get_autocast_dtype(kind))
+    return operand

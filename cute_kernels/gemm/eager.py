@@ -47,3 +47,7 @@ def gemm(
     else:
         launches.native(*launches.pick((a.data_ptr(), b.data_ptr(), out.data_ptr(), bias is None or bias.data_ptr())))
     return out
+
+
+def product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    return gemm(a, b, None, None, None, dtype, None)

@@ -39,7 +39,7 @@ def problems(a: View, b: View, out: View, bias: View | None) -> Iterator[Problem
     # Rows count as one more batch dimension, along which b is broadcast, so that a batch can fold into them.
     batch = out.shape[:-2]
     dims = [(size, tuple(_batch_stride(view, i - len(batch)) for view in (a, b, out))) for i, size in enumerate(batch)]
-    *dims, (rows, row_strides) = _merged([*dims, (a.shape[-2], (a.strides[-2], 0, out.strides[-2]))])
+    *dims, (rows, row_strides) = merged_dimensions([*dims, (a.shape[-2], (a.strides[-2], 0, out.strides[-2]))])
     by_size = sorted(dims, key=lambda dim: dim[0])
     looped, dims = (by_size[:-MAX_BATCH_RANK], by_size[-MAX_BATCH_RANK:]) if dims[MAX_BATCH_RANK:] else ([], dims)
     dims = dims or [(1, (0, 0, 0))]
@@ -66,7 +66,7 @@ def _batch_stride(view: View, from_end: int) -> int:
     return view.strides[dim] if dim >= 0 and view.shape[dim] > 1 else 0
 
 
-def _merged(dims: list[tuple[int, tuple[int, ...]]]) -> list[tuple[int, tuple[int, ...]]]:
+def merged_dimensions(dims: list[tuple[int, tuple[int, ...]]]) -> list[tuple[int, tuple[int, ...]]]:
     """Join neighbouring dimensions that every view walks as one. The last, the rows, always remains."""
     merged = dims[-1:]
     for size, strides in reversed(dims[:-1]):

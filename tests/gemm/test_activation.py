@@ -38,5 +38,5 @@ def test_a_heavy_activation_gets_the_pingpong_schedule():
 @pytest.mark.parametrize("activation", ["tanh", 3, ["relu"]])
 def test_another_activation_is_refused(activation):
     a = torch.zeros(8, 8, dtype=BF16)
-    with ck.simulate("sm_90a"), pytest.raises(ValueError, match="activation is .*gelu_tanh"):
+    with ck.simulate("sm_90a"), pytest.raises(ValueError, match=r"activation is .*gelu_tanh"):
         ck.gemm(a, a, activation=activation)

@@ -42,4 +42,4 @@ def test_the_operators_pass_opcheck(backend):
 def test_a_needed_gradient_is_refused(backend):
     a, b = operands(8, 8, 8, backend.device)
     with pytest.raises(Exception, match="requires a gradient"):
-        compiled(ck.gemm, backend)(a.requires_grad_(), b)
+        compiled(ck.gemm, backend)(a.requires_grad_(), b, out=a.new_zeros(8, 8))

@@ -130,7 +130,7 @@ def zeros(*shape, dtype=BF16, **options):
         ({"out": zeros(4, 6), "out_dtype": FP32}, TypeError, "out has dtype torch.bfloat16"),
         ({"out_dtype": torch.int32}, TypeError, "out_dtype is torch.int32"),
         ({"config": [128, 128]}, TypeError, r"config is \[128, 128\]"),
-        ({"b": zeros(8, 6, requires_grad=True)}, RuntimeError, "b requires a gradient"),
+        ({"b": zeros(8, 6, requires_grad=True), "out": zeros(4, 6)}, RuntimeError, "b requires a gradient"),
         ({"out": zeros(4, 6, requires_grad=True)}, RuntimeError, "out requires a gradient"),
     ],
 )

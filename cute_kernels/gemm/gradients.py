@@ -1,0 +1,58 @@
+"""The steps of a product's backward pass, and of a forward pass that keeps its sums, on real tensors."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cute_kernels.gemm import eager, pointwise
+from cute_kernels.gemm.pointwise import Formula
+from cute_kernels.movement.eager import permute
+from cute_kernels.runtime import plans
+from cute_kernels.runtime.device import device_of
+from cute_kernels.runtime.sequence import LaunchSequence
+
+_plans: dict[tuple[Any, ...], tuple[Callable[[], Tensor], LaunchSequence]] = {}
+
+
+def evaluate(formula: Formula, dtype: torch.dtype, *tensors: Tensor) -> Tensor:
+    """A new tensor with the formula's result. The first of `tensors` holds the sums."""
+    key = (formula, dtype, *map(plans.layout, tensors), plans.mode())
+    allocate, launches = _plans.get(key) or plans.remember(_plans, key, _plan(formula, dtype, tensors))
+    out = allocate()
+    launches.run(*tensors, out)
+    return out
+
+
+def _plan(
+    formula: Formula, dtype: torch.dtype, tensors: Sequence[Tensor]
+) -> tuple[Callable[[], Tensor], LaunchSequence]:
+    sums, shape = tensors[0], tuple(tensors[0].shape)
+    views = [*map(plans.placeholder_view, tensors), plans.fresh_view(shape, dtype)]
+    *inputs, out = (view if shape else view.restride((1,), (1,)) for view in views)
+    launches = [] if 0 in shape else [pointwise.launch(formula, inputs, [out])]
+    sequence = LaunchSequence(launches, [view.source for view in views], {}, device_of(sums=sums))
+    return plans.allocator(shape, dtype, sums.device), sequence
+
+
+def summed_product(x: Tensor, y: Tensor, batch: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """`x @ y`, summed over the batch dimensions that `batch` lacks or has as 1. They become part of K."""
+    rank = max(x.ndim, y.ndim) - 2
+    x, y = (t[(None,) * (rank + 2 - t.ndim)] for t in (x, y))
+    wanted = [1] * (rank - len(batch)) + list(batch)
+    summed = [dim for dim in range(rank) if wanted[dim] == 1]
+    kept = [dim for dim in range(rank) if wanted[dim] != 1]
+    left, right = _deepened(x.mT, kept, summed).mT, _deepened(y, kept, summed)
+    return eager.product(left, right, dtype).view(*batch, x.shape[-2], y.shape[-1])
+
+
+def _deepened(y: Tensor, kept: list[int], summed: list[int]) -> Tensor:
+    """`y` [*batch, K, N] with its `summed` dimensions merged into K, by a copy if no view can."""
+    y = y.permute(*kept, *summed, -2, -1)
+    shape = (*y.shape[: len(kept)], math.prod(y.shape[len(kept) : -1]), y.shape[-1])
+    try:
+        return y.view(shape)
+    except RuntimeError:
+        return permute(y, tuple(range(y.ndim))).view(shape)

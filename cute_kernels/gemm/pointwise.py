@@ -1,0 +1,96 @@
+"""A kernel that applies an activation, or its derivative, to sums that are in memory."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Constexpr, Float32, Int32, Int64
+
+from cute_kernels.gemm.activation import activate, gradient_of
+from cute_kernels.gemm.shapes import merged_dimensions
+from cute_kernels.indexing import Divisor, ceil_div, offset, unravel
+from cute_kernels.runtime.arguments import Address
+from cute_kernels.runtime.launch import Launch
+from primitives import View, grid, memory
+
+_THREADS = 256
+_WIDTH = 4
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Forwards, the inputs are the sums. `backward`, they are the sums and then the gradient of the result."""
+
+    activation: str | None
+    backward: bool = False
+
+    def outputs(self, inputs: list[cute.TensorSSA]) -> list[cute.TensorSSA]:
+        if self.backward:
+            assert self.activation is not None
+            return [gradient_of(self.activation, *inputs)]
+        return [activate(self.activation, *inputs)]
+
+
+@dataclass(frozen=True)
+class Array:
+    start: cute.Pointer
+    strides: tuple[Int64, ...]
+
+    def at(self, coords: tuple[Int32, ...], width: int) -> cute.Pointer:
+        return self.start + cute.assume(offset(coords, self.strides), divby=width)
+
+
+@dataclass(frozen=True)
+class Walk:
+    """A thread takes `width` neighbouring elements of a row, and 2**`shift` threads share a row."""
+
+    sizes: tuple[Int32, Int32]
+    blocks: tuple[Divisor, ...]
+    shift: Int32
+    width: Constexpr[int]
+
+    def coords(self) -> tuple[Int32, ...]:
+        *batch, down, across = unravel(cute.arch.block_idx()[0], self.blocks)
+        thread = cute.arch.thread_idx()[0]
+        column = ((across << self.shift) + (thread & ((1 << self.shift) - 1))) * self.width
+        return (*batch, (down * (_THREADS >> self.shift)) + (thread >> self.shift), column)
+
+
+@cute.kernel
+def pointwise(formula: Constexpr[Formula], walk: Walk, inputs: tuple[Array, ...], outputs: tuple[Array, ...]) -> None:
+    coords = walk.coords()
+    inside = (coords[-2] < walk.sizes[0]) & (coords[-1] < walk.sizes[1])
+    grid.follow_previous()
+    values = [memory.load_if(inside, array.at(coords, walk.width), walk.width).to(Float32) for array in inputs]
+    results = formula.outputs(values)
+    for i in cutlass.range_constexpr(len(outputs)):
+        memory.store_if(inside, outputs[i].at(coords, walk.width), results[i].to(outputs[i].start.dtype))
+
+
+def moves_in_runs(view: View, width: int) -> bool:
+    """Whether each row is made of aligned runs of `width` neighbouring elements."""
+    strides = (stride for size, stride in zip(view.shape[:-1], view.strides, strict=False) if size > 1)
+    steps = (view.shape[-1], view.address // view.itemsize, *strides)
+    return view.strides[-1] == 1 and all(step % width == 0 for step in steps)
+
+
+def launch(formula: Formula, inputs: Sequence[View], outputs: Sequence[View]) -> Launch:
+    """All the views have one shape, which has dimensions and is not empty."""
+    views = [*inputs, *outputs]
+    *outer, length = views[0].shape
+    dims = [(size, tuple(view.strides[dim] for view in views)) for dim, size in enumerate(outer)]
+    dims = merged_dimensions([*dims, (1, (0,) * len(views))])
+    dims = [dim for dim in dims if dim[0] > 1] or dims
+    *batch, rows = (size for size, _ in dims)
+    width = _WIDTH if all(moves_in_runs(view, _WIDTH) for view in views) else 1
+    shift = min(6, (length // width - 1).bit_length())
+    blocks = (*batch, ceil_div(rows, _THREADS >> shift), ceil_div(length, width << shift))
+    arrays = tuple(
+        Array(Address(view, width * view.itemsize), tuple(map(Int64, (*(s[i] for _, s in dims), view.strides[-1]))))
+        for i, view in enumerate(views)
+    )
+    walk = Walk((rows, length), tuple(map(Divisor.of, blocks[1:])), shift, width)
+    arguments = (formula, walk, arrays[: len(inputs)], arrays[len(inputs) :])
+    return Launch(pointwise, *arguments, grid=math.prod(blocks), block=_THREADS, dependent=True)
