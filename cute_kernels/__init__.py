@@ -4,6 +4,7 @@ from cute_kernels import sim
 from cute_kernels.gemm.api import gemm
 from cute_kernels.gemm.chained.api import chained_gemm
 from cute_kernels.gemm.config import GemmConfig, Tiling
+from cute_kernels.gemm.traced import trace_activation
 from cute_kernels.movement.api import gather_rows, permute, scatter_add_rows
 from cute_kernels.runtime.launch import Launch
 from cute_kernels.sim import simulate
@@ -19,4 +20,5 @@ __all__ = [
     "scatter_add_rows",
     "sim",
     "simulate",
+    "trace_activation",
 ]

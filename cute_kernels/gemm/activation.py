@@ -1,10 +1,12 @@
-"""The named activations, as functions of float32 sums. All of them pass NaN on, and map 0 to 0."""
+"""Activations, as functions of float32 sums. The named ones pass NaN on, and map 0 to 0."""
 
 import functools
 import math
 from collections.abc import Callable
 
 import cutlass.cute as cute
+
+from cute_kernels.gemm import traced
 
 _TAIL_TERMS = tuple(term / 2 for term in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592))
 
@@ -67,9 +69,14 @@ def gradient_of(name: str, sums: cute.TensorSSA, gradient: cute.TensorSSA) -> cu
 
 
 def activate(name: str | None, sums: cute.TensorSSA) -> cute.TensorSSA:
-    return sums if name is None else FUNCTIONS[name](sums)
+    """`name` may also be the text of a traced function."""
+    if name is None:
+        return sums
+    return traced.replay(name, sums) if traced.is_traced(name) else FUNCTIONS[name](sums)
 
 
 def check_name(activation: object) -> None:
-    if activation is not None and not (isinstance(activation, str) and activation in FUNCTIONS):
-        raise ValueError(f"activation is {activation!r}; pass None or one of {tuple(FUNCTIONS)}")
+    if activation is not None and not (
+        isinstance(activation, str) and (activation in FUNCTIONS or traced.is_traced(activation))
+    ):
+        raise ValueError(f"activation is {activation!r}; pass None, a function, or one of {tuple(FUNCTIONS)}")

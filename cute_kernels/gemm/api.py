@@ -9,6 +9,8 @@ from cute_kernels.gemm import eager, operators
 from cute_kernels.gemm.activation import check_name
 from cute_kernels.gemm.call import check
 from cute_kernels.gemm.config import GemmConfig
+from cute_kernels.gemm.traced import Function, is_traced
+from cute_kernels.gemm.user_function import text_of
 from cute_kernels.runtime import checks
 
 
@@ -17,7 +19,7 @@ def gemm(
     b: Tensor,
     *,
     bias: Tensor | None = None,
-    activation: str | None = None,
+    activation: str | Function | None = None,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     config: GemmConfig | None = None,
@@ -29,9 +31,11 @@ def gemm(
     and is written to `out` if that is given. `config` overrides the cost model. The same call gives the same bits
     every time.
 
-    `activation` is None, "relu", "gelu", "gelu_tanh" or "silu". The call follows autocast, and has a backward pass
-    unless `out` is given.
+    `activation` is None, "relu", "gelu", "gelu_tanh", "silu", or a function that `ck.trace_activation` takes.
+    The call follows autocast, and has a backward pass unless it has `out` or such a function.
     """
+    if callable(activation):
+        activation = text_of(activation)
     try:
         tracked = a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)
     except AttributeError:
@@ -51,6 +55,8 @@ def gemm(
         checks.refuse_gradients("ck.gemm with out", a=a, b=b, bias=bias, out=out)
         operators.gemm_into(*inputs, out, out_dtype, numbers)
         return out
+    if activation is not None and is_traced(activation):
+        checks.refuse_gradients("ck.gemm with a function as activation", a=a, b=b, bias=bias)
     if tracked and operators.needs_sums(activation):
         return operators.gemm_and_sums(*inputs, out_dtype, numbers)[0]
     return operators.gemm(*inputs, out_dtype, numbers)

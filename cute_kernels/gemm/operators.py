@@ -9,6 +9,7 @@ from cute_kernels.gemm import eager, gradients
 from cute_kernels.gemm.call import check
 from cute_kernels.gemm.config import GemmConfig
 from cute_kernels.gemm.pointwise import Formula
+from cute_kernels.gemm.traced import is_traced
 from cute_kernels.runtime import checks
 from cute_kernels.runtime.torch_ops import differentiate, register
 
@@ -82,6 +83,8 @@ def needs_sums(activation: str | None) -> bool:
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, Tensor]) -> None:
     a, b, bias, ctx.activation = inputs[:4]
+    if ctx.activation is not None and is_traced(ctx.activation):
+        raise RuntimeError("activation is a function, which has no backward pass; call gemm under torch.no_grad()")
     if isinstance(output, Tensor):
         sums = None if ctx.activation is None or needs_sums(ctx.activation) else output
     else:

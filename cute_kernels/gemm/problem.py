@@ -47,7 +47,7 @@ class Problem:
     """`out = a @ b.mT + bias` with `a` [*batch, M, K], `b` [*batch, N, K] and `out` [*batch, M, N].
 
     All three have the same batch shape, of one to three dimensions; broadcasting is a stride of 0. `bias` is a vector
-    along the `bias_axis` of `out`. `activation`, a name in `activation.FUNCTIONS`, is applied last.
+    along the `bias_axis` of `out`. `activation`, a name or a traced function, is applied to the sum.
     """
 
     a: View

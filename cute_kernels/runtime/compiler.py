@@ -24,7 +24,7 @@ from cute_kernels.runtime.parameters import keep_parameters
 from primitives import debug
 
 # The DSL keeps its compile state in globals: parallel compiles raise or return each other's kernels.
-_lock = threading.RLock()
+dsl_lock = threading.RLock()
 _compiled: dict[tuple["Program", str, bool, float | None], "Compiled"] = {}
 
 
@@ -66,7 +66,7 @@ class Compiled:
     def function(self) -> Callable[..., None]:
         """The launcher: `function(anchor, table, *addresses)` runs on the anchor's device and current stream."""
         assert self.binary is not None
-        with _lock, tempfile.NamedTemporaryFile(suffix=".o") as file:
+        with dsl_lock, tempfile.NamedTemporaryFile(suffix=".o") as file:
             file.write(self.binary)
             file.flush()
             return cute.runtime.load_module(file.name, enable_tvm_ffi=True).launch
@@ -76,7 +76,7 @@ def compile_program(program: Program, arch: str, *, simulated: bool) -> Compiled
     """The program compiled for `arch`. For the simulator, the PTX has source lines and there is no binary."""
     memory_key = (program, arch, simulated, debug.timeout())
     if memory_key not in _compiled:
-        with _lock, _no_garbage_collection():
+        with dsl_lock, _no_garbage_collection():
             if memory_key not in _compiled:
                 _compiled[memory_key] = _load_or_compile(program, arch, simulated)
     return _compiled[memory_key]

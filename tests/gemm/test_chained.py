@@ -137,7 +137,7 @@ def zeros(*shape, dtype=BF16, **options):
         ({"b": zeros(7, 6)}, ValueError, r"a has shape \(4, 8\) and b \(7, 6\)"),
         ({"c": zeros(7, 5)}, ValueError, r"c has shape \(7, 5\); give it 6 rows"),
         ({"b": zeros(8, 257), "c": zeros(257, 5)}, ValueError, "b has 257 columns and the limit is 256"),
-        ({"activation": "swiglu"}, ValueError, "activation is 'swiglu'; pass None or one of"),
+        ({"activation": "swiglu"}, ValueError, "activation is 'swiglu'; pass None, a function, or one of"),
         ({"activation": ["relu"]}, ValueError, r"activation is \['relu'\]"),
         ({"c": zeros(6, 5, device="meta")}, ValueError, "c is on meta but a is on cpu"),
         ({"c": zeros(6, 5, requires_grad=True)}, RuntimeError, "c requires a gradient"),

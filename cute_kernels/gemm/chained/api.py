@@ -10,18 +10,22 @@ from cute_kernels.gemm.activation import check_name
 from cute_kernels.gemm.call import INPUT_TYPES
 from cute_kernels.gemm.chained.chain import MAX_WIDTH
 from cute_kernels.gemm.chained.plan import plan
+from cute_kernels.gemm.traced import Function
+from cute_kernels.gemm.user_function import text_of
 from cute_kernels.runtime import checks, plans, torch_ops
 from cute_kernels.runtime.device import device_of
 from cute_kernels.runtime.plans import layout, mode, remember
 
 
-def chained_gemm(a: Tensor, b: Tensor, c: Tensor, activation: str | None = None) -> Tensor:
+def chained_gemm(a: Tensor, b: Tensor, c: Tensor, activation: str | Function | None = None) -> Tensor:
     """`activation(a @ b) @ c` for `a` [..., K], `b` [K, H] and `c` [H, N], with H up to 256.
 
     All three are bfloat16 or all are float16, in any layout, and so is the result. `activation` is None, "relu",
-    "gelu", "gelu_tanh" or "silu". It is applied to float32 sums, which are then rounded to the inputs' type. On Hopper
-    and Blackwell the intermediate never leaves the SM.
+    "gelu", "gelu_tanh", "silu", or a function that `ck.trace_activation` takes. It is applied to float32 sums, which
+    are then rounded to the inputs' type. On Hopper and Blackwell the intermediate never leaves the SM.
     """
+    if callable(activation):
+        activation = text_of(activation)
     if is_compiling():
         checks.refuse_gradients("ck.chained_gemm", a=a, b=b, c=c)
         check_name(activation)
