@@ -20,11 +20,12 @@ def gemm(
     *,
     bias: Tensor | None = None,
     activation: str | Function | None = None,
+    residual: Tensor | None = None,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     config: GemmConfig | None = None,
 ) -> Tensor:
-    """`activation(a @ b + bias)`, with the shapes of `torch.matmul`, computed in float32 and rounded once.
+    """`activation(a @ b + bias) + residual`, with `torch.matmul`'s shapes, in float32 and rounded once.
 
     `a` and `b` are both bfloat16 or both float16, in any layout. `bias` is a vector with one element per column of
     the result. The result has `out_dtype` (bfloat16, float16 or float32; by default that of `out`, or else of `a`),
@@ -32,38 +33,40 @@ def gemm(
     every time.
 
     `activation` is None, "relu", "gelu", "gelu_tanh", "silu", or a function that `ck.trace_activation` takes.
+    `residual` has the result's shape; pass `out` as `residual` to accumulate into it.
     The call follows autocast, and has a backward pass unless it has `out` or such a function.
     """
     if callable(activation):
         activation = text_of(activation)
     try:
         tracked = a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)
+        tracked = tracked or (residual is not None and residual.requires_grad)
     except AttributeError:
         tracked = False  # The checks of the call say which argument is not a tensor.
     if not (is_compiling() or _is_any_autocast_enabled() or (tracked and is_grad_enabled())):
-        return eager.gemm(a, b, bias, activation, out, out_dtype, config)
+        return eager.gemm(a, b, bias, activation, residual, out, out_dtype, config)
     if out is None:
         a, b = _autocast(a), _autocast(b)
     tracked = tracked and is_grad_enabled()
     if not is_compiling():
         if not tracked:
-            return eager.gemm(a, b, bias, activation, out, out_dtype, config)
-        check(a, b, bias, activation, out, out_dtype, config)
+            return eager.gemm(a, b, bias, activation, residual, out, out_dtype, config)
+        check(a, b, bias, activation, residual, out, out_dtype, config)
     check_name(activation)
-    inputs, numbers = (a, b, bias, activation), None if config is None else config.to_numbers()
+    inputs, numbers = (a, b, bias, activation, residual), None if config is None else config.to_numbers()
     if out is not None:
-        checks.refuse_gradients("ck.gemm with out", a=a, b=b, bias=bias, out=out)
+        checks.refuse_gradients("ck.gemm with out", a=a, b=b, bias=bias, residual=residual, out=out)
         operators.gemm_into(*inputs, out, out_dtype, numbers)
         return out
     if activation is not None and is_traced(activation):
-        checks.refuse_gradients("ck.gemm with a function as activation", a=a, b=b, bias=bias)
-    if tracked and operators.needs_sums(activation):
+        checks.refuse_gradients("ck.gemm with a function as activation", a=a, b=b, bias=bias, residual=residual)
+    if tracked and operators.needs_sums(activation, residual):
         return operators.gemm_and_sums(*inputs, out_dtype, numbers)[0]
     return operators.gemm(*inputs, out_dtype, numbers)
 
 
 def _autocast(operand: Tensor) -> Tensor:
-    """The operand as torch.matmul would take it. A bias needs no cast, since it is added in float32."""
+    """The operand as torch.matmul would take it. A bias or a residual needs no cast: it is added in float32."""
     if not isinstance(operand, Tensor) or operand.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return operand
     kind = operand.device.type

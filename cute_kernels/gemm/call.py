@@ -23,6 +23,7 @@ def check(
     b: Tensor,
     bias: Tensor | None,
     activation: str | None,
+    residual: Tensor | None,
     out: Tensor | None,
     out_dtype: torch.dtype | None,
     config: object,
@@ -39,17 +40,21 @@ def check(
         columns = b.shape[-1] if b.ndim > 1 else 1
         if bias.shape != (columns,):
             raise ValueError(f"bias has shape {tuple(bias.shape)}; pass a vector of {columns} elements, one per column")
-    if out is not None:
-        checks.check_tensor("out", out, _OUTPUT_TYPES if out_dtype is None else (out_dtype,))
-        if out.shape != shape:
-            raise ValueError(f"out has shape {tuple(out.shape)}; pass a tensor of the result's shape, {shape}")
+    out_types = _OUTPUT_TYPES if out_dtype is None else (out_dtype,)
+    for name, tensor, dtypes in (("out", out, out_types), ("residual", residual, _OUTPUT_TYPES)):
+        if tensor is not None:
+            checks.check_tensor(name, tensor, dtypes)
+            if tensor.shape != shape:
+                raise ValueError(
+                    f"{name} has shape {tuple(tensor.shape)}; pass a tensor of the result's shape, {shape}"
+                )
     if config is not None and not isinstance(config, GemmConfig):
         raise TypeError(f"config is {config!r}; pass a ck.GemmConfig or None")
     return shape, out_dtype or (a.dtype if out is None else out.dtype)
 
 
 class Call:
-    """The launches for all calls with the same shapes, layouts and options. They run on `(a, b, out, bias)`."""
+    """The launches for all calls with the same shapes, layouts and options. They run on `(a, b, out, bias, residual)`."""
 
     def __init__(
         self,
@@ -57,39 +62,47 @@ class Call:
         b: Tensor,
         bias: Tensor | None,
         activation: str | None,
+        residual: Tensor | None,
         out: Tensor | None,
         out_dtype: torch.dtype | None,
         config: GemmConfig | None,
     ) -> None:
-        shape, dtype = check(a, b, bias, activation, out, out_dtype, config)
-        self._device, self._config = device_of(a=a, b=b, bias=bias, out=out), config
+        shape, dtype = check(a, b, bias, activation, residual, out, out_dtype, config)
+        self._device, self._config = device_of(a=a, b=b, bias=bias, residual=residual, out=out), config
         self._activation = activation
         architectures.check(self._device, config)
         self.allocate = plans.allocator(shape, dtype, a.device)
         self._a, self._b = plans.placeholder_view(a), plans.placeholder_view(b)
         self._out = plans.fresh_view(shape, dtype) if out is None else plans.placeholder_view(out)
         self._bias = None if bias is None else plans.placeholder_view(bias)
+        self._residual = None if residual is None else plans.placeholder_view(residual)
         checks.check_writable("out", self._out)
-        self._views = (self._a, self._b, self._out, self._bias)
+        self._views = (self._a, self._b, self._out, self._bias, self._residual)
         self._spans = [0 if view is None else checks.span(view) for view in self._views]
-        self.launches = self._plan(False, False)
-        self._by_overlap = {(False, False): self.launches}
+        self.launches = self._plan(False, False, False)
+        self._by_overlap = {(False, False, False): self.launches}
 
-    def _plan(self, copy_a: bool, copy_b: bool) -> LaunchSequence:
+    def _plan(self, copy_a: bool, copy_b: bool, copy_residual: bool) -> LaunchSequence:
         planner = Planner(self._device, self._config, [self._a.source] * copy_a + [self._b.source] * copy_b)
         if 0 not in self._out.shape:
-            for problem in shapes.problems(self._a, self._b, self._out, self._bias):
+            residual = planner.copied(self._residual) if copy_residual and self._residual else self._residual
+            for problem in shapes.problems(self._a, self._b, self._out, self._bias, residual):
                 planner.add(replace(problem, activation=self._activation))
         return planner.sequence([Placeholder() if view is None else view.source for view in self._views])
 
-    def launches_into(self, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> LaunchSequence:
-        """The launches for a caller's `out`: an operand whose memory it may overlap is copied first."""
+    def launches_into(
+        self, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, residual: Tensor | None
+    ) -> LaunchSequence:
+        """The launches for a caller's `out`: what it may overlap is copied first, but for a residual that it equals."""
         if out.requires_grad:
             checks.refuse_gradients("ck.gemm", out=out)
-        start, (a_size, b_size, size, bias_size) = out.data_ptr(), self._spans
+        start, (a_size, b_size, size, bias_size, residual_size) = out.data_ptr(), self._spans
         if bias is not None and -bias_size < bias.data_ptr() - start < size:
             raise ValueError("bias lies within the memory of out, which would overwrite it; pass bias.clone()")
-        overlap = (-a_size < a.data_ptr() - start < size, -b_size < b.data_ptr() - start < size)
+        clash = False
+        if residual is not None and -residual_size < (gap := residual.data_ptr() - start) < size:
+            clash = (gap, residual.stride(), residual.dtype) != (0, out.stride(), out.dtype)
+        overlap = (-a_size < a.data_ptr() - start < size, -b_size < b.data_ptr() - start < size, clash)
         if overlap not in self._by_overlap:
             self._by_overlap[overlap] = self._plan(*overlap)
         torch.autograd.graph.increment_version(out)

@@ -23,7 +23,8 @@ _CLUSTER_DOUBT = 0.1
 _L2_BYTES = 32 << 20
 # The microseconds that an SM spends on the activation of 1024 sums, estimated from the instructions.
 _RELU_TIME, _ACTIVATION_TIME = 0.008, 0.09
-_ACTIVATION_REGISTERS = 40
+_RESIDUAL_TIME = 0.1
+_ACTIVATION_REGISTERS, _RESIDUAL_REGISTERS = 40, 64
 
 
 class Menu:
@@ -100,11 +101,12 @@ def _menu(tilings: tuple[Tiling, ...], sm_count: int) -> Menu:
 
 
 def _constants(problem: Problem) -> Constants:
-    """An activation counts as a slower store. Ping-pong hides that; the overlapped schedule hides only the rest."""
+    """Fused work counts as a slower store. Ping-pong hides that; the overlapped schedule hides only the rest."""
     plain = Constants()
-    if problem.activation is None:
+    time = {None: 0, "relu": _RELU_TIME}.get(problem.activation, _ACTIVATION_TIME)
+    extra = (time + _RESIDUAL_TIME * (problem.residual is not None)) / problem.out.itemsize
+    if not extra:
         return plain
-    extra = (_RELU_TIME if problem.activation == "relu" else _ACTIVATION_TIME) / problem.out.itemsize
     total = plain.store_kilobyte + extra
     exposure = (plain.overlapped_exposure * plain.store_kilobyte + extra) / total
     return replace(plain, store_kilobyte=total, overlapped_exposure=exposure)
@@ -113,9 +115,10 @@ def _constants(problem: Problem) -> Constants:
 def _tilings(problem: Problem) -> tuple[Tiling, ...]:
     """The menu, less the tilings that leave the epilogue too few registers."""
     tilings = menus.for_columns(problem.sizes[1])
-    if problem.activation is None:
+    if problem.activation is None and problem.residual is None:
         return tilings
-    return tuple(tiling for tiling in tilings if hopper.spare_registers(tiling) >= _ACTIVATION_REGISTERS)
+    needed = _ACTIVATION_REGISTERS if problem.residual is None else _RESIDUAL_REGISTERS
+    return tuple(tiling for tiling in tilings if hopper.spare_registers(tiling) >= needed)
 
 
 def choose(problem: Problem, device: Device) -> GemmConfig:

@@ -17,6 +17,7 @@ def gemm(
     b: Tensor,
     bias: Tensor | None,
     activation: str | None,
+    residual: Tensor | None,
     out: Tensor | None,
     out_dtype: torch.dtype | None,
     config: GemmConfig | None,
@@ -27,6 +28,7 @@ def gemm(
             layout(b),
             bias is None or layout(bias),
             activation,
+            residual is None or layout(residual),
             out is None or layout(out),
             out_dtype,
             config,
@@ -34,20 +36,21 @@ def gemm(
         )
         call = _calls.get(key)
     except (AttributeError, RuntimeError, TypeError):
-        check(a, b, bias, activation, out, out_dtype, config)
+        check(a, b, bias, activation, residual, out, out_dtype, config)
         raise
     if call is None:
-        call = remember(_calls, key, Call(a, b, bias, activation, out, out_dtype, config))
+        call = remember(_calls, key, Call(a, b, bias, activation, residual, out, out_dtype, config))
     if out is None:
         out, launches = call.allocate(), call.launches
     else:
-        launches = call.launches_into(out, a, b, bias)
+        launches = call.launches_into(out, a, b, bias, residual)
     if launches.native is None:
-        launches.run(a, b, out, bias)
+        launches.run(a, b, out, bias, residual)
     else:
-        launches.native(*launches.pick((a.data_ptr(), b.data_ptr(), out.data_ptr(), bias is None or bias.data_ptr())))
+        added, last = bias is None or bias.data_ptr(), residual is None or residual.data_ptr()
+        launches.native(*launches.pick((a.data_ptr(), b.data_ptr(), out.data_ptr(), added, last)))
     return out
 
 
 def product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    return gemm(a, b, None, None, None, dtype, None)
+    return gemm(a, b, None, None, None, None, dtype, None)

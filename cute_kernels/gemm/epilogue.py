@@ -1,7 +1,7 @@
 """From accumulator registers to the output. Each warp works alone, on subtiles of 16 rows.
 
 A subtile arrives in the MMA's layout: element i of lane t is row t / 4 + 8 (i / 2 % 2), column 8 (i / 4) + 2 (t % 4) +
-i % 2. It gets its bias and activation, is rounded, and goes through the warp's own staging buffers in shared memory.
+i % 2. It gets its bias, activation and residual, is rounded, and goes through the warp's own staging buffers.
 """
 
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, Numeric
 
 from cute_kernels.gemm.activation import activate
 from cute_kernels.gemm.problem import Problem, is_row_major, memory_order, tma_can_store
+from cute_kernels.gemm.residual import Residual
 from cute_kernels.indexing import offset, round_up
 from cute_kernels.runtime.arguments import Address
 from primitives import View, cache, matrix, memory, smem, tensor_map, threads, tma
@@ -223,6 +224,7 @@ class Epilogue:
 
     output: TmaOutput | StridedOutput
     bias: Bias | None
+    residual: Residual | None
     row_major: Constexpr[bool]
     offset: Constexpr[int]
     buffers: Constexpr[int]
@@ -237,7 +239,9 @@ class Epilogue:
         out, bias = problem.out, Bias.of(problem)
         output = _output(out, cols, cache.EVICT_FIRST if evict_first else cache.EVICT_NORMAL, portable)
         size = buffer_bytes(cols, out.itemsize)
-        return Epilogue(output, bias, is_row_major(out), offset, buffers, size, problem.activation, portable)
+        return Epilogue(
+            output, bias, Residual.of(problem), is_row_major(out), offset, buffers, size, problem.activation, portable
+        )
 
     @property
     def dtype(self) -> type[Numeric]:
@@ -247,10 +251,17 @@ class Epilogue:
         """Start loading what `finish` will need for a tile."""
         return [] if self.bias is None else self.bias.fetch(corner, rows, cols)
 
-    def finish(self, sums: cute.TensorSSA, fetched: list[Numeric], subtile: Subtile) -> cute.TensorSSA:
+    def finish(self, sums: cute.TensorSSA, fetched: list[Numeric], subtile: Subtile, corner: Corner) -> cute.TensorSSA:
         """The output values of a subtile."""
         sums = sums if self.bias is None else sums + self.bias.spread(fetched, subtile)
-        return activate(self.activation, sums).to(self.dtype)
+        return self._rounded(activate(self.activation, sums), subtile, corner)
+
+    def _rounded(self, results: cute.TensorSSA, subtile: Subtile, corner: Corner) -> cute.TensorSSA:
+        if self.residual is not None:
+            lane = threads.lane_index()
+            row, col = corner.row + subtile.row + (lane >> 2), corner.col + subtile.col + (lane & 3) * 2
+            results = results + self.residual.load(corner.batch, row, col, subtile.width)
+        return results.to(self.dtype)
 
     def store(self, values: cute.Tensor, subtile: Subtile, count: int, corner: Corner, warp: Int32) -> None:
         """Write one of a warp's `count` subtiles, from registers."""
@@ -272,7 +283,7 @@ class Epilogue:
         fetched, pieces = self.fetch(corner, rows, cols), subtiles(rows, cols, self.dtype.width // 8)
         for subtile in pieces:
             values = cute.make_rmem_tensor(subtile.width // 2, self.dtype)
-            values.store(self.finish(sums.read(subtile), fetched, subtile))
+            values.store(self.finish(sums.read(subtile), fetched, subtile, corner))
             self.store(values, subtile, len(pieces), corner, warp)
 
     def skip(self) -> None:

@@ -15,6 +15,7 @@ from cute_kernels.gemm.activation import activate
 from cute_kernels.gemm.config import Tiling
 from cute_kernels.gemm.epilogue import ROWS, Bias, Subtile
 from cute_kernels.gemm.problem import Problem
+from cute_kernels.gemm.residual import Residual
 from cute_kernels.gemm.scheduler import Scheduler
 from cute_kernels.indexing import Divisor, offset, unravel
 from cute_kernels.runtime.arguments import Address
@@ -74,7 +75,7 @@ class Output:
 
 
 @cute.kernel
-def sum_parts(scheduler: Scheduler, sums: GlobalSum, bias: Bias | None, out: Output) -> None:
+def sum_parts(scheduler: Scheduler, sums: GlobalSum, bias: Bias | None, residual: Residual | None, out: Output) -> None:
     lane, quad = threads.lane_index(), cute.arch.block_idx()[0] * 4 + threads.warp_index()
     unit, across, down, strip, group = unravel(quad, out.quads)
     work = scheduler.work(unit, (down, across, Int32(0)))
@@ -87,12 +88,17 @@ def sum_parts(scheduler: Scheduler, sums: GlobalSum, bias: Bias | None, out: Out
         for part in cutlass.range(sums.parts, unroll=16):
             start = sums.lane_start(Int64(part) * out.part_quads + quad)
             total = total + cute.make_tensor(start, cute.make_layout((4,))).load()
+    added = residual.load(work.batch, row, col, 8) if cutlass.const_expr(residual is not None) else None  # type: ignore[union-attr]
     for i in cutlass.range_constexpr(4):
         at, value = (row + i // 2 * 8, col + i % 2), total[i]
         if cutlass.const_expr(bias is not None):
             assert bias is not None
             value += Float32(bias.at(at[0 if bias.along_rows else 1]))
-        result = activate(out.activation, cute.full((1,), value, Float32))[0].to(out.start.dtype)
+        result = activate(out.activation, cute.full((1,), value, Float32))[0]
+        if cutlass.const_expr(added is not None):
+            assert added is not None
+            result += added[i]
+        result = result.to(out.start.dtype)
         inside = (at[0] < out.sizes[0]) & (at[1] < out.sizes[1])
         memory.store_if(inside, out.start + offset((*work.batch, *at), out.strides), result)
 
@@ -104,7 +110,7 @@ def sum_parts(scheduler: Scheduler, sums: GlobalSum, bias: Bias | None, out: Out
 
 
 def launch(problem: Problem, tiling: Tiling, scheduler: Scheduler, sums: GlobalSum) -> Launch:
-    """Add up `sums`, with the bias, into the output. With no parts, this is the product for K = 0."""
+    """Add up `sums`, with the epilogue, into the output. With no parts, this is the product for K = 0."""
     out, (height, width) = problem.out, scheduler.multicast
     sizes = (width, height, tiling.rows // ROWS, tiling.cols // 8)
     quads = scheduler.units // max(sums.parts, 1) * math.prod(sizes)
@@ -114,4 +120,14 @@ def launch(problem: Problem, tiling: Tiling, scheduler: Scheduler, sums: GlobalS
         )
     strides, divisors = tuple(map(Int64, out.strides)), tuple(map(Divisor.of, sizes))
     output = Output(Address(out, out.itemsize), strides, out.shape[-2:], divisors, quads, problem.activation)
-    return Launch(sum_parts, scheduler, sums, Bias.of(problem), output, grid=quads // 4, block=128, dependent=True)
+    return Launch(
+        sum_parts,
+        scheduler,
+        sums,
+        Bias.of(problem),
+        Residual.of(problem),
+        output,
+        grid=quads // 4,
+        block=128,
+        dependent=True,
+    )

@@ -31,9 +31,9 @@ def _plan(
 ) -> tuple[Callable[[], Tensor], LaunchSequence]:
     sums, shape = tensors[0], tuple(tensors[0].shape)
     views = [*map(plans.placeholder_view, tensors), plans.fresh_view(shape, dtype)]
-    *inputs, out = (view if shape else view.restride((1,), (1,)) for view in views)
+    *inputs, out = views
     launches = [] if 0 in shape else [pointwise.launch(formula, inputs, [out])]
-    sequence = LaunchSequence(launches, [view.source for view in views], {}, device_of(sums=sums))
+    sequence = LaunchSequence(launches, [view.source for view in views], {}, device_of(a=sums, residual=tensors[-1]))
     return plans.allocator(shape, dtype, sums.device), sequence
 
 

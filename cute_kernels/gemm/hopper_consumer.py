@@ -95,7 +95,7 @@ class Consumer:
                 self.sum_and_store(acc, values, fetched, corner, slot)
             elif whole:
                 for subtile in self.subtiles:
-                    subtile.of(values).store(self.epilogue.finish(subtile.of(acc).load(), fetched, subtile))
+                    subtile.of(values).store(self.epilogue.finish(subtile.of(acc).load(), fetched, subtile, corner))
                     if cutlass.const_expr(not overlapped):
                         self.store(values, subtile, corner)
             else:
@@ -146,7 +146,7 @@ class Consumer:
             if cluster_sum.owns(subtile, self.warp):
                 sums = cluster_sum.total(subtile.of(acc).load(), subtile, self.warp)
                 if self.global_sum.parts == 1:
-                    subtile.of(values).store(self.epilogue.finish(sums, fetched, subtile))
+                    subtile.of(values).store(self.epilogue.finish(sums, fetched, subtile, corner))
                     self.store(values, subtile, corner)
                 else:
                     self.store_part(sums, subtile, slot)

@@ -13,7 +13,7 @@ from cute_kernels.gemm.traced import is_traced
 from cute_kernels.runtime import checks
 from cute_kernels.runtime.torch_ops import differentiate, register
 
-_INPUTS = "Tensor a, Tensor b, Tensor? bias, str? activation"
+_INPUTS = "Tensor a, Tensor b, Tensor? bias, str? activation, Tensor? residual"
 _OPTIONS = "ScalarType? out_dtype, int[]? config"
 
 
@@ -43,16 +43,15 @@ def _fake_into(*arguments: Any) -> None:
     check(*unconfigured)
 
 
-def _run_keeping(
-    a: Tensor, b: Tensor, bias: Tensor | None, activation: str, dtype: torch.dtype | None, config: list[int] | None
-) -> tuple[Tensor, Tensor]:
-    _, dtype = check(a, b, bias, activation, None, dtype, None)
-    sums = _run(a, b, bias, None, torch.float32, config)
-    return gradients.evaluate(Formula(activation), dtype, sums), sums
+def _run_keeping(*arguments: Any) -> tuple[Tensor, Tensor]:
+    a, b, bias, activation, residual, dtype, config = arguments
+    _, dtype = check(a, b, bias, activation, residual, None, dtype, None)
+    sums = _run(a, b, bias, None, None, torch.float32, config)
+    return gradients.evaluate(Formula(activation), dtype, sums, *([] if residual is None else [residual])), sums
 
 
 def _fake_keeping(*arguments: Any) -> tuple[Tensor, Tensor]:
-    return _fake(*arguments), _fake(*arguments[:3], None, torch.float32, None)
+    return _fake(*arguments), _fake(*arguments[:3], None, None, torch.float32, None)
 
 
 def _run_sums_gradient(sums: Tensor, gradient: Tensor, activation: str | None, dtype: torch.dtype) -> Tensor:
@@ -76,22 +75,22 @@ _summed_product = register(
 )
 
 
-def needs_sums(activation: str | None) -> bool:
+def needs_sums(activation: str | None, residual: Tensor | None) -> bool:
     """Whether the backward pass needs more than the result. `gemm` then computes the sums again."""
-    return activation not in (None, "relu")
+    return activation is not None and (activation != "relu" or residual is not None)
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, Tensor]) -> None:
-    a, b, bias, ctx.activation = inputs[:4]
+    a, b, bias, ctx.activation, residual = inputs[:5]
     if ctx.activation is not None and is_traced(ctx.activation):
         raise RuntimeError("activation is a function, which has no backward pass; call gemm under torch.no_grad()")
     if isinstance(output, Tensor):
-        sums = None if ctx.activation is None or needs_sums(ctx.activation) else output
+        sums = None if ctx.activation is None or needs_sums(ctx.activation, residual) else output
     else:
         sums = output[1]
         ctx.mark_non_differentiable(sums)
     ctx.set_materialize_grads(False)
-    ctx.bias_dtype = None if bias is None else bias.dtype
+    ctx.bias_dtype, ctx.residual_dtype = (None if t is None else t.dtype for t in (bias, residual))
     ctx.save_for_backward(a, b, bias if sums is None and ctx.activation is not None else None, sums)
 
 
@@ -101,8 +100,11 @@ def _backward(ctx: Any, gradient: Tensor | None, *_: Any) -> tuple[Tensor | None
         return tuple(results)
     a, b, bias, sums = ctx.saved_tensors
     checks.refuse_gradients("the gradient of ck.gemm", gradient=gradient, a=a, b=b, bias=bias, result=sums)
+    if ctx.needs_input_grad[4]:
+        same = gradient.dtype == ctx.residual_dtype
+        results[4] = gradient if same else _sums_gradient(gradient, gradient, None, ctx.residual_dtype)
     if ctx.activation is not None and sums is None:
-        sums = gemm(a, b, bias, None, torch.float32, None)
+        sums = gemm(a, b, bias, None, None, torch.float32, None)
     if ctx.activation is not None or gradient.dtype != a.dtype:
         gradient = _sums_gradient(gradient if sums is None else sums, gradient, ctx.activation, a.dtype)
     results[:3] = _operand_gradients(ctx, a, b, gradient)

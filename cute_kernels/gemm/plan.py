@@ -1,9 +1,12 @@
 """Decide, once for each set of shapes and layouts, which launches compute a product."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from cute_kernels.gemm import architectures, global_sum, repack
+from cutlass import Numeric
+
+from cute_kernels.gemm import architectures, global_sum, pointwise, repack
 from cute_kernels.gemm.config import GemmConfig, Tiling
 from cute_kernels.gemm.global_sum import GlobalSum
 from cute_kernels.gemm.problem import Problem, tma_can_load
@@ -11,6 +14,7 @@ from cute_kernels.gemm.scheduler import Scheduler
 from cute_kernels.indexing import ceil_div
 from cute_kernels.runtime.device import Device
 from cute_kernels.runtime.launch import Launch, Placeholder
+from cute_kernels.runtime.plans import contiguous_strides
 from cute_kernels.runtime.sequence import LaunchSequence
 from primitives import View
 
@@ -51,6 +55,17 @@ class Planner:
     def sequence(self, arguments: Sequence[Placeholder]) -> LaunchSequence:
         """Compile the launches, to run on the tensors that stand behind `arguments`."""
         return LaunchSequence(self.copies + self.products, arguments, self.buffers, self.device)
+
+    def workspace(self, shape: tuple[int, ...], dtype: type[Numeric]) -> View:
+        view = View(0, dtype, shape, contiguous_strides(shape), Placeholder())
+        self.buffers[view.source] = math.prod(shape) * view.itemsize
+        return view
+
+    def copied(self, view: View) -> View:
+        """A contiguous copy, made before any product."""
+        copy = self.workspace(view.shape, view.dtype)
+        self.copies.append(pointwise.launch(pointwise.Formula(None), [view], [copy]))
+        return copy
 
     def loadable(self, *operands: View) -> list[View]:
         """The operands, with each that 16-byte loads cannot read, or that must be copied, replaced by a padded copy."""

@@ -9,6 +9,7 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 
 from cute_kernels.gemm.activation import activate, gradient_of
+from cute_kernels.gemm.problem import moves_in_runs
 from cute_kernels.gemm.shapes import merged_dimensions
 from cute_kernels.indexing import Divisor, ceil_div, offset, unravel
 from cute_kernels.runtime.arguments import Address
@@ -21,7 +22,7 @@ _WIDTH = 4
 
 @dataclass(frozen=True)
 class Formula:
-    """Forwards, the inputs are the sums. `backward`, they are the sums and then the gradient of the result."""
+    """The inputs are the sums, and then any residual or, `backward`, the gradient of the result."""
 
     activation: str | None
     backward: bool = False
@@ -30,7 +31,8 @@ class Formula:
         if self.backward:
             assert self.activation is not None
             return [gradient_of(self.activation, *inputs)]
-        return [activate(self.activation, *inputs)]
+        result = activate(self.activation, inputs[0])
+        return [result + inputs[1] if inputs[1:] else result]
 
 
 @dataclass(frozen=True)
@@ -69,16 +71,9 @@ def pointwise(formula: Constexpr[Formula], walk: Walk, inputs: tuple[Array, ...]
         memory.store_if(inside, outputs[i].at(coords, walk.width), results[i].to(outputs[i].start.dtype))
 
 
-def moves_in_runs(view: View, width: int) -> bool:
-    """Whether each row is made of aligned runs of `width` neighbouring elements."""
-    strides = (stride for size, stride in zip(view.shape[:-1], view.strides, strict=False) if size > 1)
-    steps = (view.shape[-1], view.address // view.itemsize, *strides)
-    return view.strides[-1] == 1 and all(step % width == 0 for step in steps)
-
-
 def launch(formula: Formula, inputs: Sequence[View], outputs: Sequence[View]) -> Launch:
-    """All the views have one shape, which has dimensions and is not empty."""
-    views = [*inputs, *outputs]
+    """All the views have one shape, which is not empty."""
+    views = [view if view.shape else view.restride((1,), (1,)) for view in (*inputs, *outputs)]
     *outer, length = views[0].shape
     dims = [(size, tuple(view.strides[dim] for view in views)) for dim, size in enumerate(outer)]
     dims = merged_dimensions([*dims, (1, (0,) * len(views))])

@@ -42,12 +42,20 @@ def tma_can_store(view: View) -> bool:
     return tma_can_load(view) and memory_order(view).shape[-1] * view.itemsize % 16 == 0
 
 
+def moves_in_runs(view: View, width: int) -> bool:
+    """Whether each row is made of aligned runs of `width` neighbouring elements."""
+    strides = (stride for size, stride in zip(view.shape[:-1], view.strides, strict=False) if size > 1)
+    steps = (view.shape[-1], view.address // view.itemsize, *strides)
+    return view.strides[-1] == 1 and all(step % width == 0 for step in steps)
+
+
 @dataclass(frozen=True)
 class Problem:
     """`out = a @ b.mT + bias` with `a` [*batch, M, K], `b` [*batch, N, K] and `out` [*batch, M, N].
 
     All three have the same batch shape, of one to three dimensions; broadcasting is a stride of 0. `bias` is a vector
-    along the `bias_axis` of `out`. `activation`, a name or a traced function, is applied to the sum.
+    along the `bias_axis` of `out`. `activation`, a name or a traced function, is applied to the sum, and then
+    `residual`, which has the shape of `out`, is added.
     """
 
     a: View
@@ -56,6 +64,7 @@ class Problem:
     bias: View | None = None
     bias_axis: Literal["rows", "cols"] = "cols"
     activation: str | None = None
+    residual: View | None = None
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -69,4 +78,5 @@ class Problem:
     def swapped(self) -> "Problem":
         """The same work stated as `out.mT = b @ a.mT`."""
         axis: Literal["rows", "cols"] = "rows" if self.bias_axis == "cols" else "cols"
-        return replace(self, a=self.b, b=self.a, out=transposed(self.out), bias_axis=axis)
+        residual = None if self.residual is None else transposed(self.residual)
+        return replace(self, a=self.b, b=self.a, out=transposed(self.out), bias_axis=axis, residual=residual)

@@ -26,35 +26,39 @@ def result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     return (*reversed(batch), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
-def problems(a: View, b: View, out: View, bias: View | None) -> Iterator[Problem]:
+def problems(a: View, b: View, out: View, bias: View | None, residual: View | None = None) -> Iterator[Problem]:
     """The problems that make up `out = a @ b + bias`: one, unless over three batch dimensions cannot be merged."""
+    results = [out] if residual is None else [out, residual]
     if len(b.shape) == 1:
-        b, out = _with_dimension(b, 1), _with_dimension(out, len(out.shape))
+        b, results = _with_dimension(b, 1), [_with_dimension(view, len(view.shape)) for view in results]
     if len(a.shape) == 1:
-        a, out = _with_dimension(a, 0), _with_dimension(out, len(out.shape) - 1)
-    b = transposed(b)
+        a, results = _with_dimension(a, 0), [_with_dimension(view, len(view.shape) - 1) for view in results]
+    b, out = transposed(b), results[0]
+    views = (a, b, *results)
     if max(*a.shape[-2:], *out.shape) > MAX_SIZE:
         raise ValueError(f"a has shape {a.shape} and the result {out.shape}; keep every size within {MAX_SIZE}")
 
     # Rows count as one more batch dimension, along which b is broadcast, so that a batch can fold into them.
     batch = out.shape[:-2]
-    dims = [(size, tuple(_batch_stride(view, i - len(batch)) for view in (a, b, out))) for i, size in enumerate(batch)]
-    *dims, (rows, row_strides) = merged_dimensions([*dims, (a.shape[-2], (a.strides[-2], 0, out.strides[-2]))])
+    dims = [(size, tuple(_batch_stride(view, i - len(batch)) for view in views)) for i, size in enumerate(batch)]
+    row_strides = (a.strides[-2], 0, *(view.strides[-2] for view in results))
+    *dims, (rows, row_strides) = merged_dimensions([*dims, (a.shape[-2], row_strides)])
     by_size = sorted(dims, key=lambda dim: dim[0])
     looped, dims = (by_size[:-MAX_BATCH_RANK], by_size[-MAX_BATCH_RANK:]) if dims[MAX_BATCH_RANK:] else ([], dims)
-    dims = dims or [(1, (0, 0, 0))]
-    second_to_last = [(rows, row_strides[0]), (b.shape[-2], b.strides[-2]), (rows, row_strides[2])]
+    dims = dims or [(1, (0,) * len(views))]
+    second_to_last = [(rows, stride) for stride in row_strides]
+    second_to_last[1] = (b.shape[-2], b.strides[-2])
 
     for index in itertools.product(*(range(size) for size, _ in looped)):
-        x, y, z = (
+        x, y, z, *added = (
             view.restride(
                 (*(size for size, _ in dims), second_to_last[v][0], view.shape[-1]),
                 (*(strides[v] for _, strides in dims), second_to_last[v][1], view.strides[-1]),
                 sum(i * strides[v] for i, (_, strides) in zip(index, looped, strict=True)),
             )
-            for v, view in enumerate((a, b, out))
+            for v, view in enumerate(views)
         )
-        yield Problem(x, y, z, bias)
+        yield Problem(x, y, z, bias, residual=added[0] if added else None)
 
 
 def _with_dimension(view: View, at: int) -> View:

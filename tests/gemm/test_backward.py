@@ -95,7 +95,7 @@ def test_one_compiled_graph_serves_every_size(backend):
 @pytest.mark.parametrize(("operator", "name"), [("gemm", "silu"), ("gemm_and_sums", "gelu")])
 def test_the_operators_pass_opcheck(backend, operator, name):
     tensors = leaves(layer(24, 16, 16, backend.device))
-    torch.library.opcheck(getattr(torch.ops.cute_kernels, operator), (*tensors, name, None, None))
+    torch.library.opcheck(getattr(torch.ops.cute_kernels, operator), (*tensors, name, None, None, None))
 
 
 def test_a_second_derivative_is_refused(backend):

@@ -35,8 +35,8 @@ def test_out_and_config(backend):
 
 def test_the_operators_pass_opcheck(backend):
     a, b = operands(24, 40, 64, backend.device)
-    torch.library.opcheck(torch.ops.cute_kernels.gemm, (a[None], b, None, None, FP32, None))
-    torch.library.opcheck(torch.ops.cute_kernels.gemm_into, (a, b, b[0], None, a.new_zeros(24, 40), None, None))
+    torch.library.opcheck(torch.ops.cute_kernels.gemm, (a[None], b, None, None, None, FP32, None))
+    torch.library.opcheck(torch.ops.cute_kernels.gemm_into, (a, b, b[0], None, None, a.new_zeros(24, 40), None, None))
 
 
 def test_a_needed_gradient_is_refused(backend):
