@@ -54,6 +54,9 @@ FUNCTIONS: dict[str, Callable[[cute.TensorSSA], cute.TensorSSA]] = {
     "gelu_tanh": lambda x: x * _sigmoid(_cubic(x)),
     "silu": lambda x: x * _sigmoid(x),
 }
+GATED = {"swiglu": "silu", "geglu": "gelu"}
+"""Each applies this activation to the first half of the columns, the gate, and multiplies by the second half."""
+
 _SLOPES: dict[str, Callable[[cute.TensorSSA], cute.TensorSSA]] = {
     "gelu": lambda x: _normal_cdf(x) + x * _exp(x * x, -0.5) * (2 * math.pi) ** -0.5,
     "gelu_tanh": lambda x: _sigmoid_slope(_cubic(x), _cubic(x, 3)),
@@ -75,8 +78,13 @@ def activate(name: str | None, sums: cute.TensorSSA) -> cute.TensorSSA:
     return traced.replay(name, sums) if traced.is_traced(name) else FUNCTIONS[name](sums)
 
 
-def check_name(activation: object) -> None:
+def gate(name: str, gates: cute.TensorSSA, values: cute.TensorSSA) -> cute.TensorSSA:
+    return activate(GATED[name], gates) * values
+
+
+def check_name(activation: object, *, gated: bool = False) -> None:
+    names = (*FUNCTIONS, *(GATED if gated else ()))
     if activation is not None and not (
-        isinstance(activation, str) and (activation in FUNCTIONS or traced.is_traced(activation))
+        isinstance(activation, str) and (activation in names or traced.is_traced(activation))
     ):
-        raise ValueError(f"activation is {activation!r}; pass None, a function, or one of {tuple(FUNCTIONS)}")
+        raise ValueError(f"activation is {activation!r}; pass None, a function, or one of {names}")

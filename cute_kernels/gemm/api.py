@@ -34,6 +34,7 @@ def gemm(
 
     `activation` is None, "relu", "gelu", "gelu_tanh", "silu", or a function that `ck.trace_activation` takes.
     `residual` has the result's shape; pass `out` as `residual` to accumulate into it.
+    "swiglu" and "geglu" multiply the SiLU or GELU of the first half of the columns by the second half.
     The call follows autocast, and has a backward pass unless it has `out` or such a function.
     """
     if callable(activation):
@@ -52,7 +53,7 @@ def gemm(
         if not tracked:
             return eager.gemm(a, b, bias, activation, residual, out, out_dtype, config)
         check(a, b, bias, activation, residual, out, out_dtype, config)
-    check_name(activation)
+    check_name(activation, gated=True)
     inputs, numbers = (a, b, bias, activation, residual), None if config is None else config.to_numbers()
     if out is not None:
         checks.refuse_gradients("ck.gemm with out", a=a, b=b, bias=bias, residual=residual, out=out)

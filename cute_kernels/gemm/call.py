@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.gemm import architectures, shapes
-from cute_kernels.gemm.activation import check_name
+from cute_kernels.gemm.activation import GATED, check_name
 from cute_kernels.gemm.config import GemmConfig
 from cute_kernels.gemm.plan import Planner
 from cute_kernels.runtime import checks, plans
@@ -32,7 +32,11 @@ def check(
     checks.check_tensor("a", a, INPUT_TYPES)
     checks.check_tensor("b", b, (a.dtype,))
     shape = shapes.result_shape(a.shape, b.shape)
-    check_name(activation)
+    check_name(activation, gated=True)
+    if activation in GATED:
+        if b.ndim == 1 or shape[-1] % 2:
+            raise ValueError(f"b has shape {tuple(b.shape)}; for {activation!r}, give it an even number of columns")
+        shape = (*shape[:-1], shape[-1] // 2)
     if out_dtype not in (None, *_OUTPUT_TYPES):
         raise TypeError(f"out_dtype is {out_dtype!r}; use one of {_OUTPUT_TYPES}")
     if bias is not None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from cute_kernels.gemm import hopper, menus
+from cute_kernels.gemm import gated, hopper, menus
 from cute_kernels.gemm.config import MAX_CLUSTER, MAX_STAGES, GemmConfig, Tiling
 from cute_kernels.gemm.problem import Problem, is_row_major, memory_order, tma_can_store
 from cute_kernels.gemm.timing_model import BAND_ROWS, Array, Configs, Constants, Shape, microseconds
@@ -24,7 +24,9 @@ _L2_BYTES = 32 << 20
 # The microseconds that an SM spends on the activation of 1024 sums, estimated from the instructions.
 _RELU_TIME, _ACTIVATION_TIME = 0.008, 0.09
 _RESIDUAL_TIME = 0.1
-_ACTIVATION_REGISTERS, _RESIDUAL_REGISTERS = 40, 64
+# A gate that is not fused: its launch, and the whole GPU's time for the extra traffic of 1024 sums.
+_GATE_LAUNCH, _GATE_TIME = 1.5, 0.003
+_ACTIVATION_REGISTERS, _RESIDUAL_REGISTERS = 48, 80
 
 
 class Menu:
@@ -43,6 +45,7 @@ class Menu:
         aims = (0, 0.5, 1, 2, 3)
         self.entries = [launch for launch in launches for _ in aims]
         self.configs = Configs(self.entries, sm_count)
+        self.can_gate = np.array([gated.suits(e.tiling) and e.cluster_split == 1 for e in self.entries])
         self.aims = np.tile(aims, len(launches))
 
     def rank(self, shape: Shape, constants: Constants) -> tuple[Array, Array]:
@@ -104,7 +107,7 @@ def _constants(problem: Problem) -> Constants:
     """Fused work counts as a slower store. Ping-pong hides that; the overlapped schedule hides only the rest."""
     plain = Constants()
     time = {None: 0, "relu": _RELU_TIME}.get(problem.activation, _ACTIVATION_TIME)
-    extra = (time + _RESIDUAL_TIME * (problem.residual is not None)) / problem.out.itemsize
+    extra = (time + _RESIDUAL_TIME * (problem.residual is not None)) / (problem.out.itemsize << problem.gated)
     if not extra:
         return plain
     total = plain.store_kilobyte + extra
@@ -118,12 +121,21 @@ def _tilings(problem: Problem) -> tuple[Tiling, ...]:
     if problem.activation is None and problem.residual is None:
         return tilings
     needed = _ACTIVATION_REGISTERS if problem.residual is None else _RESIDUAL_REGISTERS
-    return tuple(tiling for tiling in tilings if hopper.spare_registers(tiling) >= needed)
+    roomy = tuple(tiling for tiling in tilings if hopper.spare_registers(tiling) >= needed)
+    if problem.gated or problem.activation in (None, "relu"):
+        return roomy
+    # These would spill a few registers, and neither hides a heavy activation.
+    return tuple(t for t in roomy if t.schedule != "overlapped" and (t.rows < 256 or t.cols < 192))
 
 
 def choose(problem: Problem, device: Device) -> GemmConfig:
     """The configuration that the timing model expects to be fastest."""
     menu, shape = _menu(_tilings(problem), device.sm_count), shape_of(problem)
     times, splits = menu.rank(shape, _constants(problem))
+    if problem.gated:
+        fused = menu.can_gate & (splits == 1) & gated.can_load(problem)
+        # An MN-major half tile is loaded in narrower boxes than the model assumes.
+        fused &= shape.b_k_major | (menu.configs.cols % 64 == 0)
+        times = times + ~fused * (_GATE_LAUNCH + _GATE_TIME * shape.batch * shape.m * shape.n / 1024)
     best = int(times.argmin())
     return menu.config(best, int(splits[best]), shape)

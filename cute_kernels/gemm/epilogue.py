@@ -4,14 +4,14 @@ A subtile arrives in the MMA's layout: element i of lane t is row t / 4 + 8 (i /
 i % 2. It gets its bias, activation and residual, is rounded, and goes through the warp's own staging buffers.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64, Numeric
 
-from cute_kernels.gemm.activation import activate
+from cute_kernels.gemm.activation import GATED, activate, gate
 from cute_kernels.gemm.problem import Problem, is_row_major, memory_order, tma_can_store
 from cute_kernels.gemm.residual import Residual
 from cute_kernels.indexing import offset, round_up
@@ -95,7 +95,13 @@ class Bias:
     def of(problem: Problem) -> "Bias | None":
         if (bias := problem.bias) is None:
             return None
-        return Bias(Address(bias, bias.itemsize), bias.strides[0], bias.shape[0], problem.bias_axis == "rows")
+        size = bias.shape[0] >> problem.gated
+        return Bias(Address(bias, bias.itemsize), bias.strides[0], size, problem.bias_axis == "rows")
+
+    @property
+    def second_half(self) -> "Bias":
+        """With a gated activation, `size` counts the gates, and the bias of the values follows theirs."""
+        return replace(self, start=self.start + Int64(self.size) * self.stride)
 
     def at(self, place: Int32) -> Numeric:
         """The element at `place`, or the last one if that is past the end."""
@@ -247,14 +253,34 @@ class Epilogue:
     def dtype(self) -> type[Numeric]:
         return self.output.dtype
 
+    @property
+    def fused(self) -> bool:
+        """Whether it does more than add a bias, and so needs more registers."""
+        return self.activation is not None or self.residual is not None
+
+    @property
+    def gated(self) -> bool:
+        return self.activation in GATED
+
     def fetch(self, corner: Corner, rows: int, cols: int) -> list[Numeric]:
         """Start loading what `finish` will need for a tile."""
-        return [] if self.bias is None else self.bias.fetch(corner, rows, cols)
+        if self.bias is None:
+            return []
+        fetched = self.bias.fetch(corner, rows, cols)
+        return fetched + self.bias.second_half.fetch(corner, rows, cols) if self.gated else fetched
 
     def finish(self, sums: cute.TensorSSA, fetched: list[Numeric], subtile: Subtile, corner: Corner) -> cute.TensorSSA:
         """The output values of a subtile."""
         sums = sums if self.bias is None else sums + self.bias.spread(fetched, subtile)
         return self._rounded(activate(self.activation, sums), subtile, corner)
+
+    def finish_gated(
+        self, gates: cute.TensorSSA, values: cute.TensorSSA, fetched: list[Numeric], subtile: Subtile, corner: Corner
+    ) -> cute.TensorSSA:
+        if self.bias is not None:
+            gates = gates + self.bias.spread(fetched, subtile)
+            values = values + self.bias.spread(fetched[len(fetched) // 2 :], subtile)
+        return self._rounded(gate(self.activation, gates, values), subtile, corner)
 
     def _rounded(self, results: cute.TensorSSA, subtile: Subtile, corner: Corner) -> cute.TensorSSA:
         if self.residual is not None:

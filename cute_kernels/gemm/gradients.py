@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.gemm import eager, pointwise
+from cute_kernels.gemm.activation import GATED
 from cute_kernels.gemm.pointwise import Formula
 from cute_kernels.movement.eager import permute
 from cute_kernels.runtime import plans
@@ -30,9 +31,11 @@ def _plan(
     formula: Formula, dtype: torch.dtype, tensors: Sequence[Tensor]
 ) -> tuple[Callable[[], Tensor], LaunchSequence]:
     sums, shape = tensors[0], tuple(tensors[0].shape)
+    if formula.activation in GATED and not formula.backward:
+        shape = (*shape[:-1], shape[-1] // 2)
     views = [*map(plans.placeholder_view, tensors), plans.fresh_view(shape, dtype)]
     *inputs, out = views
-    launches = [] if 0 in shape else [pointwise.launch(formula, inputs, [out])]
+    launches = [] if 0 in shape else [pointwise.launch(formula, inputs, out)]
     sequence = LaunchSequence(launches, [view.source for view in views], {}, device_of(a=sums, residual=tensors[-1]))
     return plans.allocator(shape, dtype, sums.device), sequence
 

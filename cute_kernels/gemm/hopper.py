@@ -30,16 +30,18 @@ def _live_registers(tiling: Tiling) -> int:
 
 
 def spare_registers(tiling: Tiling) -> int:
-    """At least how many registers a thread that multiplies has beside its tiles."""
-    return (_register_shares(tiling) or (128 if tiling.warpgroups == 3 else 168,))[-1] - _live_registers(tiling)
+    """At least how many registers a thread that multiplies has beside its tiles, in a fused kernel."""
+    return (_register_shares(tiling, fused=True) or (128 if tiling.warpgroups == 3 else 168,))[-1] - _live_registers(
+        tiling
+    )
 
 
-def _register_shares(tiling: Tiling) -> tuple[int, ...]:
+def _register_shares(tiling: Tiling, fused: bool = False) -> tuple[int, ...]:
     """Registers for the producer's warpgroup and for the others, if an even share is too few."""
     live = _live_registers(tiling)
     if tiling.warpgroups == 3:
         return (32, 160) if live > 64 else ()
-    return () if tiling.warpgroups == 1 or live <= 112 else (40, 232) if live <= 192 else (24, 240)
+    return () if tiling.warpgroups == 1 or live <= 112 else (40, 232) if live <= 192 and not fused else (24, 240)
 
 
 def _threads(tiling: Tiling) -> int:
@@ -58,9 +60,10 @@ def launch(problem: Problem, config: GemmConfig, scheduler: Scheduler, global_su
     memory = SharedMemory.of(tiling, problem.out.itemsize, config.cluster_split)
     pipeline = Pipeline.of(problem, config, memory)
     cluster_sum = None
-    if tiling.sums_in_cluster:
+    if tiling.sums_in_cluster and not problem.gated:
         width = subtiles(64, tiling.cols, problem.out.itemsize)[0].width
         cluster_sum = ClusterSum(Divisor.of(config.cluster_split), pipeline.end, 4 * tiling.warpgroups, width)
+    epilogue = Epilogue.of(problem, tiling.cols >> problem.gated, BARRIER_BYTES, memory.buffers, config.evict_output)
     return Launch(
         hopper_gemm,
         # Swapping is all in the arguments, so it needs no kernel of its own.
@@ -68,7 +71,7 @@ def launch(problem: Problem, config: GemmConfig, scheduler: Scheduler, global_su
         scheduler,
         pipeline,
         Prefetch.of(config.prefetch, pipeline.a, pipeline.b, scheduler),
-        Epilogue.of(problem, tiling.cols, BARRIER_BYTES, memory.buffers, config.evict_output),
+        epilogue,
         cluster_sum,
         global_sum,
         grid=scheduler.grid,
@@ -76,7 +79,7 @@ def launch(problem: Problem, config: GemmConfig, scheduler: Scheduler, global_su
         cluster=scheduler.cluster_shape,
         shared_bytes=pipeline.end + memory.inbox_bytes,
         dependent=True,
-        blocks_per_sm=blocks_per_sm(tiling),
+        blocks_per_sm=1 if epilogue.fused and tiling.warpgroups > 1 else blocks_per_sm(tiling),
     )
 
 
@@ -91,7 +94,7 @@ def hopper_gemm(
     global_sum: GlobalSum,
 ) -> None:
     warp = threads.warp_index()
-    producer_warp, shares = 4 * tiling.warpgroups, _register_shares(tiling)
+    producer_warp, shares = 4 * tiling.warpgroups, _register_shares(tiling, epilogue.fused)
     if threads.elect():
         releases = 4 * (tiling.rows // tiling.warpgroup_rows) * scheduler.sharers
         pipeline.set_up(warp, _threads(tiling) // 32, releases)

@@ -1,6 +1,6 @@
 """The warps of the Hopper kernel that multiply and store, in each of the three schedules."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cutlass
 import cutlass.cute as cute
@@ -31,8 +31,13 @@ class Consumer:
     warp: Int32
 
     @property
+    def cols(self) -> int:
+        """The columns of the output that a tile gives."""
+        return self.tiling.cols >> self.epilogue.gated
+
+    @property
     def subtiles(self) -> list[Subtile]:
-        return subtiles(self.tiling.warpgroup_rows, self.tiling.cols, self.epilogue.dtype.width // 8)
+        return subtiles(self.tiling.warpgroup_rows, self.cols, self.epilogue.dtype.width // 8)
 
     @property
     def share(self) -> Int32 | int:
@@ -41,7 +46,14 @@ class Consumer:
 
     def corner(self, work: Work) -> Corner:
         row = work.row + self.share * self.tiling.warpgroup_rows + (self.warp & 3) * ROWS
-        return Corner(row, work.col, work.batch)
+        return Corner(row, work.col >> 1 if self.epilogue.gated else work.col, work.batch)
+
+    def finish(self, acc: cute.Tensor, fetched: list[Float32], subtile: Subtile, corner: Corner) -> cute.TensorSSA:
+        if not self.epilogue.gated:
+            return self.epilogue.finish(subtile.of(acc).load(), fetched, subtile, corner)
+        first = subtile.start + subtile.row // 64 * self.cols // 2
+        gates, values = (replace(subtile, start=start).of(acc).load() for start in (first, first + self.cols // 2))
+        return self.epilogue.finish_gated(gates, values, fetched, subtile, corner)
 
     def store(self, values: cute.Tensor, subtile: Subtile, corner: Corner) -> None:
         self.epilogue.store(subtile.of(values), subtile, len(self.subtiles), corner, self.warp)
@@ -68,13 +80,13 @@ class Consumer:
             first, stride = first + (self.warp >> 2) * stride, 2 * stride
         work = scheduler.work(first)
         # Overlapped: the place of the tile in `values`, and how many of its subtiles there are to store.
-        held, held_subtiles, whole = self.corner(work), Int32(0), self.global_sum.parts == 1
+        held, held_subtiles, whole = self.corner(work), Int32(0), self.epilogue.gated or self.global_sum.parts == 1
         grid.wait_for_previous()
 
         unit = first
         while unit < scheduler.units:
             corner, slot, stage = self.corner(work), work.slot, cursor.stage
-            fetched = self.epilogue.fetch(corner, tiling.warpgroup_rows, tiling.cols)
+            fetched = self.epilogue.fetch(corner, tiling.warpgroup_rows, self.cols)
             if cutlass.const_expr(pingpong):
                 cursor = self.wait_turn(unit, cursor)
             for step in cutlass.range(work.steps, unroll=1):
@@ -95,7 +107,7 @@ class Consumer:
                 self.sum_and_store(acc, values, fetched, corner, slot)
             elif whole:
                 for subtile in self.subtiles:
-                    subtile.of(values).store(self.epilogue.finish(subtile.of(acc).load(), fetched, subtile, corner))
+                    subtile.of(values).store(self.finish(acc, fetched, subtile, corner))
                     if cutlass.const_expr(not overlapped):
                         self.store(values, subtile, corner)
             else:

@@ -52,6 +52,11 @@ class Operand:
         return Operand(map, edge, extent, tuple(int(size > 1) for size in stored.shape[:-2]), rows, depth)  # type: ignore[arg-type]
 
     @property
+    def maps(self) -> tuple[TensorMap | None, ...]:
+        """The two that are worth fetching ahead."""
+        return self.map, self.edge
+
+    @property
     def k_major(self) -> bool:
         return self.edge is not None
 

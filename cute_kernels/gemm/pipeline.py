@@ -7,6 +7,7 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Uint32
 
 from cute_kernels.gemm.config import GemmConfig
+from cute_kernels.gemm.gated import GatedOperand, GatedPanel
 from cute_kernels.gemm.operand import Credit, Operand, Panel
 from cute_kernels.gemm.problem import Problem
 from cute_kernels.gemm.scheduler import Scheduler
@@ -25,7 +26,7 @@ class Pipeline:
     """
 
     a: Operand
-    b: Operand
+    b: Operand | GatedOperand
     offset: Constexpr[int]
     stages: Divisor
     first_row_mask: Int32
@@ -35,7 +36,7 @@ class Pipeline:
     def of(problem: Problem, config: GemmConfig, memory: SharedMemory) -> "Pipeline":
         tiling, (height, width) = config.tiling, config.multicast
         a = Operand.of(problem.a, tiling.rows, tiling.depth)
-        b = Operand.of(problem.b, tiling.cols // tiling.cta_group, tiling.depth)
+        b = (GatedOperand if problem.gated else Operand).of(problem.b, tiling.cols // tiling.cta_group, tiling.depth)
         stages = Divisor.of(fit_stages(config, memory.stages_within(SHARED_BYTES)))
         first_row_mask = sum(1 << across * height for across in range(width))
         return Pipeline(a, b, memory.stages_offset, stages, first_row_mask, tiling.cta_group)
@@ -64,7 +65,7 @@ class Pipeline:
     def set_up(self, warp: Int32, warps: Constexpr[int], releases: Int32) -> None:
         """One thread of each warp: initialise a share of the ring, and fetch the tensor maps."""
         if warp == warps - 1:
-            for map in (self.a.map, self.b.map, self.a.edge, self.b.edge):
+            for map in (self.a.map, self.b.maps[0], self.a.edge, self.b.maps[1]):
                 if cutlass.const_expr(map is not None):
                     tma.prefetch_map(map)
         for stage in cutlass.range(warp, self.stages.value, warps, unroll=1):
@@ -121,7 +122,7 @@ class Pipeline:
 
 @cute.jit
 def _load(
-    panel: Panel, stage: cute.Pointer, step: Int32, full: Credit, sharers: Int32, wait: Int32, mask: Int32
+    panel: Panel | GatedPanel, stage: cute.Pointer, step: Int32, full: Credit, sharers: Int32, wait: Int32, mask: Int32
 ) -> Int32:
     """Blocks that need the same tile take turns to load it for all. `wait` counts the steps to this block's turn."""
     if sharers == 1:

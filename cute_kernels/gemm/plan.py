@@ -4,9 +4,9 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from cutlass import Numeric
+from cutlass import Float32, Numeric
 
-from cute_kernels.gemm import architectures, global_sum, pointwise, repack
+from cute_kernels.gemm import architectures, gated, global_sum, pointwise, repack
 from cute_kernels.gemm.config import GemmConfig, Tiling
 from cute_kernels.gemm.global_sum import GlobalSum
 from cute_kernels.gemm.problem import Problem, tma_can_load
@@ -41,6 +41,19 @@ class Planner:
             if k
             else GemmConfig(Tiling(64, 64))
         )
+        if problem.gated and not gated.fuses(problem, config):
+            self._add_then_gate(problem, config)
+        else:
+            self._add_configured(problem, config)
+
+    def _add_then_gate(self, problem: Problem, config: GemmConfig) -> None:
+        sums = self.workspace((*problem.batch, *problem.sizes[:2]), Float32)
+        self._add_configured(replace(problem, out=sums, activation=None, residual=None), config)
+        inputs = [sums] if problem.residual is None else [sums, problem.residual]
+        self.products.append(pointwise.launch(pointwise.Formula(problem.activation), inputs, problem.out))
+
+    def _add_configured(self, problem: Problem, config: GemmConfig) -> None:
+        k = problem.sizes[2]
         problem = problem.swapped() if config.tiling.swap else problem
         scheduler = Scheduler.of(problem, config, self.device.sm_count)
         buffer = Placeholder()
@@ -64,7 +77,7 @@ class Planner:
     def copied(self, view: View) -> View:
         """A contiguous copy, made before any product."""
         copy = self.workspace(view.shape, view.dtype)
-        self.copies.append(pointwise.launch(pointwise.Formula(None), [view], [copy]))
+        self.copies.append(pointwise.launch(pointwise.Formula(None), [view], copy))
         return copy
 
     def loadable(self, *operands: View) -> list[View]:

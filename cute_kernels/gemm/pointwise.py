@@ -8,8 +8,8 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 
-from cute_kernels.gemm.activation import activate, gradient_of
-from cute_kernels.gemm.problem import moves_in_runs
+from cute_kernels.gemm.activation import GATED, activate, gate, gradient_of
+from cute_kernels.gemm.problem import halves, moves_in_runs
 from cute_kernels.gemm.shapes import merged_dimensions
 from cute_kernels.indexing import Divisor, ceil_div, offset, unravel
 from cute_kernels.runtime.arguments import Address
@@ -22,17 +22,24 @@ _WIDTH = 4
 
 @dataclass(frozen=True)
 class Formula:
-    """The inputs are the sums, and then any residual or, `backward`, the gradient of the result."""
+    """The inputs are the sums, and then any residual or, `backward`, the gradient of the result.
+
+    A gated activation sees the two halves of its sums, and of their gradient, as separate arrays.
+    """
 
     activation: str | None
     backward: bool = False
 
     def outputs(self, inputs: list[cute.TensorSSA]) -> list[cute.TensorSSA]:
+        name, (sums, *rest) = self.activation, inputs
         if self.backward:
-            assert self.activation is not None
-            return [gradient_of(self.activation, *inputs)]
-        result = activate(self.activation, inputs[0])
-        return [result + inputs[1] if inputs[1:] else result]
+            assert name is not None
+            if name not in GATED:
+                return [gradient_of(name, sums, rest[0])]
+            values, gradient = rest
+            return [gradient_of(GATED[name], sums, gradient * values), gate(name, sums, gradient)]
+        result = gate(name, sums, rest.pop(0)) if name in GATED else activate(name, sums)
+        return [result + rest[0] if rest else result]
 
 
 @dataclass(frozen=True)
@@ -71,8 +78,11 @@ def pointwise(formula: Constexpr[Formula], walk: Walk, inputs: tuple[Array, ...]
         memory.store_if(inside, outputs[i].at(coords, walk.width), results[i].to(outputs[i].start.dtype))
 
 
-def launch(formula: Formula, inputs: Sequence[View], outputs: Sequence[View]) -> Launch:
-    """All the views have one shape, which is not empty."""
+def launch(formula: Formula, inputs: Sequence[View], out: View) -> Launch:
+    """The views are not empty. They have one shape, but for a gated activation's sums and their gradient."""
+    outputs = [out]
+    if formula.activation in GATED:
+        inputs, outputs = [*halves(inputs[0]), *inputs[1:]], halves(out) if formula.backward else outputs
     views = [view if view.shape else view.restride((1,), (1,)) for view in (*inputs, *outputs)]
     *outer, length = views[0].shape
     dims = [(size, tuple(view.strides[dim] for view in views)) for dim, size in enumerate(outer)]

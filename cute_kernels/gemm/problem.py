@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from cute_kernels.gemm.activation import GATED
 from primitives import View
 
 MAX_BATCH_RANK = 3
@@ -11,6 +12,12 @@ MAX_BATCH_RANK = 3
 def transposed(view: View) -> View:
     rank = len(view.shape)
     return view.permute(*range(rank - 2), rank - 1, rank - 2)
+
+
+def halves(view: View, dim: int = -1) -> list[View]:
+    shape = list(view.shape)
+    shape[dim] //= 2
+    return [view.restride(tuple(shape), view.strides, i * shape[dim] * view.strides[dim]) for i in range(2)]
 
 
 def is_row_major(view: View) -> bool:
@@ -55,7 +62,7 @@ class Problem:
 
     All three have the same batch shape, of one to three dimensions; broadcasting is a stride of 0. `bias` is a vector
     along the `bias_axis` of `out`. `activation`, a name or a traced function, is applied to the sum, and then
-    `residual`, which has the shape of `out`, is added.
+    `residual`, which has the shape of `out`, is added. With a gated activation, `out` has N / 2 columns.
     """
 
     a: View
@@ -74,6 +81,10 @@ class Problem:
     def sizes(self) -> tuple[int, int, int]:
         """M, N and K."""
         return self.a.shape[-2], self.b.shape[-2], self.a.shape[-1]
+
+    @property
+    def gated(self) -> bool:
+        return self.activation in GATED
 
     def swapped(self) -> "Problem":
         """The same work stated as `out.mT = b @ a.mT`."""

@@ -60,11 +60,18 @@ _ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu_tanh": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
     "silu": torch.nn.functional.silu,
 }
+_GATED: dict[str | None, str] = {"swiglu": "silu", "geglu": "gelu"}
 
 
 def activated_reference(sums: Reference, activation: str | None) -> Reference:
     """The reference after one of the named activations."""
-    return sums.apply(_ACTIVATIONS[activation], slope=1.13)
+    if activation not in _GATED:
+        return sums.apply(_ACTIVATIONS[activation], slope=1.13)
+    error = torch.as_tensor(sums.error, device=sums.value.device).expand_as(sums.value)
+    gates, values = map(Reference, sums.value.tensor_split(2, -1), error.tensor_split(2, -1))
+    gates = activated_reference(gates, _GATED[activation])
+    product = gates.times(values.value)
+    return Reference(product.value, product.error + (gates.value.abs() + gates.error) * values.error)
 
 
 def chained_reference(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, activation: str | None = None) -> Reference:

@@ -28,7 +28,7 @@ def check_gradients(function, tensors, name):
         assert_close(leaf.grad, Reference(value, error))
 
 
-@pytest.mark.parametrize("name", ["relu", "gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize("name", ["relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu"])
 def test_each_activation(backend, name):
     tensors = layer(24, 16, 16, backend.device)
     check_gradients(lambda a, b, bias: ck.gemm(a, b, bias=bias, activation=name), tensors, name)
@@ -92,7 +92,7 @@ def test_one_compiled_graph_serves_every_size(backend):
             check_gradients(compiled, layer(*sizes, backend.device), "gelu")
 
 
-@pytest.mark.parametrize(("operator", "name"), [("gemm", "silu"), ("gemm_and_sums", "gelu")])
+@pytest.mark.parametrize(("operator", "name"), [("gemm", "silu"), ("gemm_and_sums", "swiglu")])
 def test_the_operators_pass_opcheck(backend, operator, name):
     tensors = leaves(layer(24, 16, 16, backend.device))
     torch.library.opcheck(getattr(torch.ops.cute_kernels, operator), (*tensors, name, None, None, None))
