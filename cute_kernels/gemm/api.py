@@ -1,5 +1,7 @@
 """`ck.gemm`, eagerly, with autograd, and under torch.compile."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import _is_any_autocast_enabled
@@ -44,8 +46,15 @@ def gemm(
         tracked = tracked or (residual is not None and residual.requires_grad)
     except AttributeError:
         tracked = False  # The checks of the call say which argument is not a tensor.
-    if not (is_compiling() or _is_any_autocast_enabled() or (tracked and is_grad_enabled())):
+    if type(a) is Tensor and not (is_compiling() or _is_any_autocast_enabled() or (tracked and is_grad_enabled())):
         return eager.gemm(a, b, bias, activation, residual, out, out_dtype, config)
+    if _is_distributed(a):
+        from cute_kernels.gemm import sharding
+
+        if out is not None:
+            raise TypeError("out is given and a is a DTensor; leave out as None and use the result")
+        check_name(activation, gated=True)
+        return sharding.gemm(partial(gemm, out_dtype=out_dtype, config=config), a, b, bias, activation, residual)
     if out is None:
         a, b = _autocast(a), _autocast(b)
     tracked = tracked and is_grad_enabled()
@@ -64,6 +73,10 @@ def gemm(
     if tracked and operators.needs_sums(activation, residual):
         return operators.gemm_and_sums(*inputs, out_dtype, numbers)[0]
     return operators.gemm(*inputs, out_dtype, numbers)
+
+
+def _is_distributed(tensor: object) -> bool:
+    return isinstance(tensor, Tensor) and hasattr(tensor, "device_mesh")
 
 
 def _autocast(operand: Tensor) -> Tensor:

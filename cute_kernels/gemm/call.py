@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cute_kernels.gemm import architectures, shapes
-from cute_kernels.gemm.activation import GATED, check_name
+from cute_kernels.gemm.activation import check_name
 from cute_kernels.gemm.config import GemmConfig
 from cute_kernels.gemm.plan import Planner
 from cute_kernels.runtime import checks, plans
@@ -31,34 +31,20 @@ def check(
     """Refuse what `gemm` does not take, and return the shape and type of the result."""
     checks.check_tensor("a", a, INPUT_TYPES)
     checks.check_tensor("b", b, (a.dtype,))
-    shape = shapes.result_shape(a.shape, b.shape)
-    check_name(activation, gated=True)
-    if activation in GATED:
-        if b.ndim == 1 or shape[-1] % 2:
-            raise ValueError(f"b has shape {tuple(b.shape)}; for {activation!r}, give it an even number of columns")
-        shape = (*shape[:-1], shape[-1] // 2)
     if out_dtype not in (None, *_OUTPUT_TYPES):
         raise TypeError(f"out_dtype is {out_dtype!r}; use one of {_OUTPUT_TYPES}")
-    if bias is not None:
-        checks.check_tensor("bias", bias, _OUTPUT_TYPES)
-        columns = b.shape[-1] if b.ndim > 1 else 1
-        if bias.shape != (columns,):
-            raise ValueError(f"bias has shape {tuple(bias.shape)}; pass a vector of {columns} elements, one per column")
-    out_types = _OUTPUT_TYPES if out_dtype is None else (out_dtype,)
-    for name, tensor, dtypes in (("out", out, out_types), ("residual", residual, _OUTPUT_TYPES)):
+    for name, tensor in (("bias", bias), ("residual", residual), ("out", out)):
         if tensor is not None:
-            checks.check_tensor(name, tensor, dtypes)
-            if tensor.shape != shape:
-                raise ValueError(
-                    f"{name} has shape {tuple(tensor.shape)}; pass a tensor of the result's shape, {shape}"
-                )
+            checks.check_tensor(name, tensor, (out_dtype,) if name == "out" and out_dtype else _OUTPUT_TYPES)
+    check_name(activation, gated=True)
+    shape = shapes.fused_shape(a, b, bias, activation, out=out, residual=residual)
     if config is not None and not isinstance(config, GemmConfig):
         raise TypeError(f"config is {config!r}; pass a ck.GemmConfig or None")
     return shape, out_dtype or (a.dtype if out is None else out.dtype)
 
 
 class Call:
-    """The launches for all calls with the same shapes, layouts and options. They run on `(a, b, out, bias, residual)`."""
+    """The launches for all calls with the same layouts and options. They run on `(a, b, out, bias, residual)`."""
 
     def __init__(
         self,

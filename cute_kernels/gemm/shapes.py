@@ -3,6 +3,9 @@
 import itertools
 from collections.abc import Iterator
 
+from torch import Tensor
+
+from cute_kernels.gemm.activation import GATED
 from cute_kernels.gemm.problem import MAX_BATCH_RANK, Problem, transposed
 from primitives import View
 
@@ -24,6 +27,23 @@ def result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
             raise ValueError(f"a has shape {tuple(a)} and b {tuple(b)}; each batch size must be equal in both, or 1")
         batch.append(right if left == 1 else left)
     return (*reversed(batch), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+
+
+def fused_shape(
+    a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None, **like_result: Tensor | None
+) -> tuple[int, ...]:
+    """The shape of `activation(a @ b + bias)`, which the named tensors must have too."""
+    shape, columns = result_shape(a.shape, b.shape), b.shape[-1] if b.ndim > 1 else 1
+    if bias is not None and bias.shape != (columns,):
+        raise ValueError(f"bias has shape {tuple(bias.shape)}; pass a vector of {columns} elements, one per column")
+    if activation in GATED:
+        if columns % 2:
+            raise ValueError(f"b has shape {tuple(b.shape)}; for {activation!r}, give it an even number of columns")
+        shape = (*shape[:-1], columns // 2)
+    for name, tensor in like_result.items():
+        if tensor is not None and tensor.shape != shape:
+            raise ValueError(f"{name} has shape {tuple(tensor.shape)}; pass a tensor of the result's shape, {shape}")
+    return shape
 
 
 def problems(a: View, b: View, out: View, bias: View | None, residual: View | None = None) -> Iterator[Problem]:
