@@ -1,6 +1,7 @@
 """Where a launch runs: a CUDA device, or the simulator while one is active."""
 
 import functools
+import threading
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import torch
 Dim3 = tuple[int, int, int]
 
 _SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
+_this_thread = threading.local()
 
 
 class Simulator(Protocol):
@@ -66,6 +68,13 @@ def device_of(**tensors: torch.Tensor | None) -> Device:
             f"{first} is on {device}; move it to a CUDA device, or simulate one with `with ck.simulate('sm_90a'):`"
         )
     return _cuda_device(device.index)
+
+
+def bind_context(device: torch.device) -> None:
+    """Encoding a tensor map needs a current CUDA context, which autograd's threads lack until they use the GPU."""
+    if device.type == "cuda" and not hasattr(_this_thread, "bound"):
+        torch.cuda.mem_get_info(device)
+        _this_thread.bound = True
 
 
 @functools.cache

@@ -74,7 +74,8 @@ def test_autocast_with_an_expanded_gradient(backend):
             assert_equal(ck.gemm(ours[0], ours[1].T, bias=ours[2]), result)
     assert result.dtype == BF16
     assert_equal(result, a.double() @ b.double() + bias)
-    (result.sum() + expected.sum()).backward()
+    result.sum().backward()
+    expected.sum().backward()
     for leaf, other in zip(ours, theirs, strict=True):
         assert_equal(leaf.grad, other.grad)
 
