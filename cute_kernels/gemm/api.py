@@ -39,7 +39,7 @@ def gemm(
     "swiglu" and "geglu" multiply the SiLU or GELU of the first half of the columns by the second half.
     The call follows autocast, and has a backward pass unless it has `out` or such a function.
     """
-    if callable(activation):
+    if activation is not None and callable(activation):
         activation = text_of(activation)
     try:
         tracked = a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)

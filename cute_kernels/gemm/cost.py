@@ -26,7 +26,8 @@ _RELU_TIME, _ACTIVATION_TIME = 0.008, 0.09
 _RESIDUAL_TIME = 0.1
 # A gate that is not fused: its launch, and the whole GPU's time for the extra traffic of 1024 sums.
 _GATE_LAUNCH, _GATE_TIME = 1.5, 0.003
-_ACTIVATION_REGISTERS, _RESIDUAL_REGISTERS = 48, 80
+# The spare registers that an epilogue needs for each of these.
+_ACTIVATION_REGISTERS, _STRIDED_REGISTERS, _RESIDUAL_REGISTERS = 48, 64, 80
 
 
 class Menu:
@@ -121,6 +122,7 @@ def _tilings(problem: Problem) -> tuple[Tiling, ...]:
     if problem.activation is None and problem.residual is None:
         return tilings
     needed = _ACTIVATION_REGISTERS if problem.residual is None else _RESIDUAL_REGISTERS
+    needed = needed if tma_can_store(problem.out) else max(needed, _STRIDED_REGISTERS)
     roomy = tuple(tiling for tiling in tilings if hopper.spare_registers(tiling) >= needed)
     if problem.gated or problem.activation in (None, "relu"):
         return roomy
