@@ -12,7 +12,7 @@ from cute_kernels.gemm.activation import GATED
 from cute_kernels.gemm.pointwise import Formula
 from cute_kernels.movement.eager import permute
 from cute_kernels.runtime import plans
-from cute_kernels.runtime.device import bind_context, device_of
+from cute_kernels.runtime.device import device_of
 from cute_kernels.runtime.sequence import LaunchSequence
 
 _plans: dict[tuple[Any, ...], tuple[Callable[[], Tensor], LaunchSequence]] = {}
@@ -42,7 +42,6 @@ def _plan(
 
 def summed_product(x: Tensor, y: Tensor, batch: Sequence[int], dtype: torch.dtype) -> Tensor:
     """`x @ y`, summed over the batch dimensions that `batch` lacks or has as 1. They become part of K."""
-    bind_context(x.device)
     rank = max(x.ndim, y.ndim) - 2
     x, y = (t[(None,) * (rank + 2 - t.ndim)] for t in (x, y))
     wanted = [1] * (rank - len(batch)) + list(batch)

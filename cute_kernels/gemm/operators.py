@@ -11,7 +11,6 @@ from cute_kernels.gemm.config import GemmConfig
 from cute_kernels.gemm.pointwise import Formula
 from cute_kernels.gemm.traced import is_traced
 from cute_kernels.runtime import checks
-from cute_kernels.runtime.device import bind_context
 from cute_kernels.runtime.torch_ops import differentiate, register
 
 _INPUTS = "Tensor a, Tensor b, Tensor? bias, str? activation, Tensor? residual"
@@ -29,7 +28,6 @@ def _run_into(*arguments: Any) -> None:
 
 
 def _run_with(inputs: list[Any], out: Tensor | None, dtype: torch.dtype | None, config: list[int] | None) -> Tensor:
-    bind_context(inputs[0].device)
     arguments: tuple[Any, ...] = (*inputs, out, dtype, GemmConfig.from_numbers(config) if config else None)
     return eager.gemm(*arguments)
 

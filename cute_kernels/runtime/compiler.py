@@ -7,7 +7,7 @@ import inspect
 import shlex
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,12 +20,13 @@ from cutlass._mlir.dialects import llvm, vector
 from cute_kernels.runtime import cache
 from cute_kernels.runtime.arguments import Group
 from cute_kernels.runtime.device import Device, Dim3
+from cute_kernels.runtime.fingerprint import surroundings
 from cute_kernels.runtime.parameters import keep_parameters
 from primitives import debug
 
 # The DSL keeps its compile state in globals: parallel compiles raise or return each other's kernels.
 dsl_lock = threading.RLock()
-_compiled: dict[tuple["Program", str, bool, float | None], "Compiled"] = {}
+_compiled: dict[tuple["Program", str, bool, float | None, Hashable], "Compiled"] = {}
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ class Program:
     number_count: int
     tensor_count: int
     pointers: tuple[tuple[int, int], ...]
+
+    @property
+    def is_ours(self) -> bool:
+        return str(self.kernel.__module__).startswith("cute_kernels.")
 
     def unpack(self, numbers: Iterable[Any], addresses: Sequence[Any]) -> tuple[Any, Any, Any, Iterator[Any]]:
         """The grid, cluster, shared bytes and argument numbers of one launch, traced or plain."""
@@ -74,7 +79,7 @@ class Compiled:
 
 def compile_program(program: Program, arch: str, *, simulated: bool) -> Compiled:
     """The program compiled for `arch`. For the simulator, the PTX has source lines and there is no binary."""
-    memory_key = (program, arch, simulated, debug.timeout())
+    memory_key = (program, arch, simulated, debug.timeout(), program.is_ours or surroundings(program.kernel))
     if memory_key not in _compiled:
         with dsl_lock, _no_garbage_collection():
             if memory_key not in _compiled:
@@ -113,7 +118,7 @@ def _load_or_compile(program: Program, arch: str, simulated: bool) -> Compiled:
         look_up(module.operation.get_asm(enable_debug_info=simulated), program.number_count, program.tensor_count)
 
     # Our own kernels are known by their source. Other code can depend on anything, so it is known by its trace.
-    ours = str(program.kernel.__module__).startswith("cute_kernels.")
+    ours = program.is_ours
     try:
         if ours:
             program.kernel.set_name_prefix(

@@ -8,11 +8,18 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
+from cuda.bindings import driver
 
 Dim3 = tuple[int, int, int]
 
 _SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
-_this_thread = threading.local()
+
+
+class _Thread(threading.local):
+    has_context = False
+
+
+this_thread = _Thread()
 
 
 class Simulator(Protocol):
@@ -67,14 +74,16 @@ def device_of(**tensors: torch.Tensor | None) -> Device:
         raise ValueError(
             f"{first} is on {device}; move it to a CUDA device, or simulate one with `with ck.simulate('sm_90a'):`"
         )
+    if not this_thread.has_context:
+        _bind_context(device)
     return _cuda_device(device.index)
 
 
-def bind_context(device: torch.device) -> None:
-    """Encoding a tensor map needs a current CUDA context, which autograd's threads lack until they use the GPU."""
-    if device.type == "cuda" and not hasattr(_this_thread, "bound"):
+def _bind_context(device: torch.device) -> None:
+    """Encoding a tensor map needs a current CUDA context, which a thread lacks until it has used the GPU."""
+    if not int(driver.cuCtxGetCurrent()[1] or 0):
         torch.cuda.mem_get_info(device)
-        _this_thread.bound = True
+    this_thread.has_context = True
 
 
 @functools.cache

@@ -1,8 +1,10 @@
 """Tell, without calling a function, that it will do what it did before."""
 
 import builtins
+import dataclasses
 import dis
 import functools
+import inspect
 from collections.abc import Hashable
 from types import CodeType, FunctionType, ModuleType
 
@@ -21,6 +23,30 @@ def fingerprint(function: object) -> Hashable | None:
         return _key(function, _MAX_DEPTH)
     except (_Unknown, ValueError):  # An empty cell raises ValueError.
         return None
+
+
+def surroundings(function: object) -> Hashable:
+    """A key that changes when a global that `function` or its helpers read is rebound, as by a notebook cell."""
+    seen: dict[FunctionType, None] = {}
+    values, pending = [], [function]
+    while pending:
+        value = pending.pop()
+        value = inspect.unwrap(value) if isinstance(value, FunctionType) else value
+        if _is_fixed(value):
+            continue
+        if not isinstance(value, FunctionType):
+            plain = isinstance(value, int | float | str | tuple | list | dict) or dataclasses.is_dataclass(value)
+            values.append(repr(value) if plain else id(value))
+        elif value not in seen:
+            seen[value] = None
+            pending += (value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__)
+    return tuple(seen), tuple(values)
+
+
+@functools.lru_cache(maxsize=1024)
+def _names(code: CodeType) -> tuple[str, ...]:
+    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant))
+    return tuple(sorted({*code.co_names, *inner}))
 
 
 def is_self_contained(function: object) -> bool:

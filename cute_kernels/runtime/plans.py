@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch.autograd import forward_ad
 
-from cute_kernels.runtime.device import simulator
+from cute_kernels.runtime.device import simulator, this_thread
 from cute_kernels.runtime.launch import Placeholder
 from primitives import debug
 from primitives.view import View, element_type
@@ -31,7 +31,10 @@ def mode() -> Hashable:
     if forward_ad._current_level >= 0:
         raise RuntimeError("cute_kernels has no forward-mode derivatives; call it outside forward_ad.dual_level()")
     active = simulator.get()
-    return debug.timeout() if active is None else (active.arch, active.sm_count, debug.timeout())
+    if active is not None:
+        return active.arch, active.sm_count, debug.timeout()
+    # A thread's first call matches no plan, so it goes through `device_of`, which gives the thread a CUDA context.
+    return debug.timeout() if this_thread.has_context else object()
 
 
 def remember(plans: dict[Any, Plan], key: Hashable, plan: Plan) -> Plan:

@@ -89,6 +89,15 @@ def test_threads_on_their_own_streams():
         list(pool.map(work, WAYS.values()))
 
 
+def test_a_thread_whose_first_gpu_work_is_a_planned_product():
+    (a, b), out = operands(64, 64, 64, "cuda"), torch.empty(64, 64, dtype=BF16, device="cuda")
+    for _ in range(2):
+        ck.gemm(a, b, out=out).zero_()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(ck.gemm, a, b, out=out).result()
+    assert_equal(out, matmul_reference(a, b))
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_tensors_on_a_device_that_is_not_current():
     a, b = operands(200, 200, 200, "cuda:1")

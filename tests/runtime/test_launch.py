@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import cute_kernels as ck
 from cute_kernels.indexing import Divisor
+from cute_kernels.runtime import compiler
 from cute_kernels.testing import strategies as cks
 from cute_kernels.testing.fixtures import fuzz
 from tests.gemm.support import filled
@@ -69,6 +70,30 @@ def test_a_divisor_is_exact(backend, divisor, free):
 def test_a_redefined_kernel_is_the_one_that_runs(backend):
     for constant in (1.0, 2.0, 1.0):
         assert torch.equal(run(adder(constant), backend.device), expected(constant))
+
+
+CONSTANT = 1.0
+
+
+def helper(value):
+    return value + CONSTANT
+
+
+@cute.kernel
+def uses_helper(x: cute.Tensor, scale: cutlass.Float32):
+    i = cute.arch.thread_idx()[0]
+    if i < x.shape[0]:
+        x[i] = helper(x[i] * scale)
+
+
+def test_a_changed_global_or_helper_takes_effect(backend, monkeypatch):
+    assert torch.equal(run(uses_helper, backend.device), expected(1.0))
+    monkeypatch.setitem(globals(), "CONSTANT", 5.0)
+    assert torch.equal(run(uses_helper, backend.device), expected(5.0))
+    monkeypatch.setitem(globals(), "helper", lambda value: value + 7.0)
+    assert torch.equal(run(uses_helper, backend.device), expected(7.0))
+    monkeypatch.setattr(compiler, "_compile", None)
+    assert torch.equal(run(uses_helper, backend.device), expected(7.0))
 
 
 def test_a_kernel_without_source_gets_an_explanation():
