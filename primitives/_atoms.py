@@ -46,10 +46,11 @@ def box_elements(atom: cute.CopyAtom) -> int:
     return cute.size(atom.layout_src_tv)
 
 
-def map_address(atom: cute.CopyAtom) -> Int64:
-    """The generic address of the tensor map in an atom that the kernel was passed."""
+def map_address(atom: cute.CopyAtom | ir.Value) -> Int64:
+    """The generic address of the tensor map in an atom that the kernel was passed, or in its bare value."""
+    value = atom._trait.value if isinstance(atom, cute.CopyAtom) else atom
     kind = ir.Type.parse("!cute.ptr<i64, generic, align<64>>")
-    return cute_nvgpu.get_tma_desc_addr(kind, cute_nvgpu.atom_make_exec_tma(atom._trait.value)).toint()
+    return cute_nvgpu.get_tma_desc_addr(kind, cute_nvgpu.atom_make_exec_tma(value)).toint()
 
 
 def _swizzled(layout: cute.Layout, swizzle: int) -> Any:

@@ -7,6 +7,7 @@ from cutlass._mlir import ir
 from cutlass.experimental.cuda import tensor_map as dsl_maps
 
 from primitives._asm import asm
+from primitives._atoms import map_address
 
 
 def keep_parameters(_: Any, module: Any, __: Any) -> None:
@@ -27,6 +28,8 @@ def _as_number(argument: Any) -> Numeric:
     kind = str(getattr(argument, "value", argument).type)
     if kind.startswith("!cuda.tensor_map"):
         return dsl_maps.TensorMap(argument).get_ptr().toint()
+    if kind.startswith("!cute_nvgpu"):
+        return map_address(argument)
     if kind.startswith("!cute"):
         return getattr(argument, "iterator", argument).toint()
     number = Numeric.from_mlir_type(argument.type)(argument)
