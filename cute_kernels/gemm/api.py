@@ -83,7 +83,9 @@ def _autocast(operand: Tensor) -> Tensor:
     """The operand as torch.matmul would take it. A bias or a residual needs no cast: it is added in float32."""
     if not isinstance(operand, Tensor) or operand.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return operand
+    if operand.layout != torch.strided or operand.is_nested:
+        return operand  # The checks of the call refuse it by name.
     kind = operand.device.type
     if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind):
-        return operand.to(torch.get_autocast_dtype(kind))
+        return operators.cast(operand, torch.get_autocast_dtype(kind))
     return operand

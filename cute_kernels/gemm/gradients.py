@@ -1,5 +1,6 @@
 """The steps of a product's backward pass, and of a forward pass that keeps its sums, on real tensors."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from cute_kernels.gemm import eager, pointwise
 from cute_kernels.gemm.activation import GATED
 from cute_kernels.gemm.pointwise import Formula
+from cute_kernels.gemm.traced import trace_activation
 from cute_kernels.movement.eager import permute
 from cute_kernels.runtime import plans
 from cute_kernels.runtime.device import device_of
@@ -38,6 +40,17 @@ def _plan(
     launches = [] if 0 in shape else [pointwise.launch(formula, inputs, out)]
     sequence = LaunchSequence(launches, [view.source for view in views], {}, device_of(a=sums, residual=tensors[-1]))
     return plans.allocator(shape, dtype, sums.device), sequence
+
+
+def filled(like: Tensor, shape: Sequence[int], one: bool) -> Tensor:
+    """Zeros or ones of the type and device of `like`, from a product with K = 0."""
+    a, b = (like.new_empty(sizes, dtype=torch.bfloat16) for sizes in ((*shape[:-1], 0), (0, shape[-1])))
+    return eager.gemm(a, b, None, _add_one() if one else None, None, None, like.dtype, None)
+
+
+@functools.cache
+def _add_one() -> str:
+    return trace_activation(lambda x: x + 1)
 
 
 def summed_product(x: Tensor, y: Tensor, batch: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -54,9 +54,7 @@ def _fake_keeping(*arguments: Any) -> tuple[Tensor, Tensor]:
     return _fake(*arguments), _fake(*arguments[:3], None, None, torch.float32, None)
 
 
-def _run_sums_gradient(sums: Tensor, gradient: Tensor, activation: str | None, dtype: torch.dtype) -> Tensor:
-    if activation is None:
-        return gradients.evaluate(Formula(None), dtype, gradient)
+def _run_sums_gradient(sums: Tensor, gradient: Tensor, activation: str, dtype: torch.dtype) -> Tensor:
     return gradients.evaluate(Formula(activation, backward=True), dtype, sums, gradient)
 
 
@@ -64,7 +62,7 @@ gemm = register(f"gemm({_INPUTS}, {_OPTIONS}) -> Tensor", _run, _fake)
 gemm_into = register(f"gemm_into({_INPUTS}, Tensor(a!) out, {_OPTIONS}) -> ()", _run_into, _fake_into)
 gemm_and_sums = register(f"gemm_and_sums({_INPUTS}, {_OPTIONS}) -> (Tensor, Tensor)", _run_keeping, _fake_keeping)
 _sums_gradient = register(
-    "sums_gradient(Tensor sums, Tensor gradient, str? activation, ScalarType dtype) -> Tensor",
+    "sums_gradient(Tensor sums, Tensor gradient, str activation, ScalarType dtype) -> Tensor",
     _run_sums_gradient,
     lambda sums, gradient, activation, dtype: sums.new_empty(sums.shape, dtype=dtype),
 )
@@ -73,6 +71,23 @@ _summed_product = register(
     gradients.summed_product,
     lambda x, y, batch, dtype: x.new_empty((*batch, x.shape[-2], y.shape[-1]), dtype=dtype),
 )
+_cast = register(
+    "cast(Tensor x, ScalarType dtype) -> Tensor",
+    lambda x, dtype: gradients.evaluate(Formula(None), dtype, x),
+    lambda x, dtype: x.new_empty(x.shape, dtype=dtype),
+)
+filled = register(
+    "filled(Tensor like, SymInt[] shape, bool one) -> Tensor",
+    gradients.filled,
+    lambda like, shape, one: like.new_empty(shape),
+)
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.to(dtype)`. A transposed matrix stays transposed, so that reads and writes both run along memory."""
+    if x.dtype == dtype:
+        return x
+    return _cast(x.mT, dtype).mT if x.ndim > 1 and x.stride(-2) == 1 and x.stride(-1) != 1 else _cast(x, dtype)
 
 
 def needs_sums(activation: str | None, residual: Tensor | None) -> bool:
@@ -101,12 +116,13 @@ def _backward(ctx: Any, gradient: Tensor | None, *_: Any) -> tuple[Tensor | None
     a, b, bias, sums = ctx.saved_tensors
     checks.refuse_gradients("the gradient of ck.gemm", gradient=gradient, a=a, b=b, bias=bias, result=sums)
     if ctx.needs_input_grad[4]:
-        same = gradient.dtype == ctx.residual_dtype
-        results[4] = gradient if same else _sums_gradient(gradient, gradient, None, ctx.residual_dtype)
+        results[4] = cast(gradient, ctx.residual_dtype)
     if ctx.activation is not None and sums is None:
         sums = gemm(a, b, bias, None, None, torch.float32, None)
-    if ctx.activation is not None or gradient.dtype != a.dtype:
-        gradient = _sums_gradient(gradient if sums is None else sums, gradient, ctx.activation, a.dtype)
+    if ctx.activation is None:
+        gradient = cast(gradient, a.dtype)
+    else:
+        gradient = _sums_gradient(sums, gradient, ctx.activation, a.dtype)
     results[:3] = _operand_gradients(ctx, a, b, gradient)
     return tuple(results)
 
@@ -121,7 +137,7 @@ def _operand_gradients(ctx: Any, a: Tensor, b: Tensor, gradient: Tensor) -> list
     if ctx.needs_input_grad[1]:
         results[1] = _laid_out_like(right, left.mT, gradient).view(b.shape)
     if ctx.needs_input_grad[2]:
-        ones = gradient.new_ones((*gradient.shape[:-2], 1, gradient.shape[-2]))
+        ones = filled(gradient, (*gradient.shape[:-2], 1, gradient.shape[-2]), True)
         results[2] = _summed_product(ones, gradient, [], ctx.bias_dtype)[0]
     return results
 
@@ -133,5 +149,10 @@ def _laid_out_like(operand: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return _summed_product(x, y, operand.shape[:-2], operand.dtype)
 
 
+def _keep_dtype(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.dtype = inputs[0].dtype
+
+
+differentiate(_cast, _keep_dtype, lambda ctx, gradient: (cast(gradient, ctx.dtype), None))
 differentiate(gemm, _keep, _backward)
 differentiate(gemm_and_sums, _keep, _backward)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from cute_kernels.gemm import shapes
+from cute_kernels.gemm import operators, shapes
 from cute_kernels.gemm.activation import GATED
 from cute_kernels.runtime.plans import contiguous_strides
 
@@ -57,7 +57,7 @@ class _AddedElsewhere(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, addend: Tensor) -> Tensor:
-        return addend.new_zeros(addend.shape)
+        return operators.filled(addend, addend.shape, False)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:

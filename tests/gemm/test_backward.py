@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import cute_kernels as ck
 from cute_kernels.testing import Reference, activated_reference, assert_close, assert_equal, small_integers
@@ -80,6 +81,49 @@ def test_autocast_with_an_expanded_gradient(backend):
         assert_equal(leaf.grad, other.grad)
 
 
+@pytest.mark.parametrize(("source", "target"), [(FP32, BF16), (FP32, torch.float16), (torch.float16, BF16)])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x,
+        lambda x: x.mT,
+        lambda x: x[:, 1:, 3:],
+        lambda x: x.permute(2, 0, 1)[::2],
+        lambda x: x[0, 0],
+        lambda x: x[:1, :1].expand(2, 5, 24),
+        lambda x: x[:, :0],
+    ],
+)
+def test_autocast_rounds_any_view_as_torch_does(backend, view, source, target):
+    values = torch.randn(2, 12, 24, generator=torch.Generator().manual_seed(0))
+    a = view(values.to(backend.device, source))
+    identity = torch.eye(a.shape[-1], dtype=target, device=backend.device)
+    with torch.autocast(backend.device.type, target):
+        assert torch.equal(ck.gemm(a, identity), a.to(target))
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.work = set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if not operator.is_view:
+            self.work.add(operator.name())
+        return operator(*args, **(kwargs or {}))
+
+
+def test_torch_does_none_of_the_work_of_a_training_step(backend):
+    a, b, bias = layer(24, 16, 16, backend.device)
+    x, weight, bias = leaves((a, b.T.contiguous(), bias), FP32)
+    gradient = torch.ones(24, 16, dtype=BF16, device=backend.device)
+    with Recorder() as recorder:
+        with torch.autocast(backend.device.type, BF16):
+            result = ck.gemm(x, weight.T, bias=bias, activation="gelu")
+        result.backward(gradient)
+    assert {name.partition("::")[0] for name in recorder.work} == {"cute_kernels"}, recorder.work
+
+
 def test_one_compiled_graph_serves_every_size(backend):
     def function(a, b, bias):
         with torch.autocast(a.device.type, BF16):
@@ -103,3 +147,9 @@ def test_a_second_derivative_is_refused(backend):
     a, b, _ = leaves(layer(24, 16, 16, backend.device))
     with pytest.raises(RuntimeError, match=r"the gradient of ck\.gemm has no backward pass"):
         torch.autograd.grad(ck.gemm(a, b).sum(), a, create_graph=True)
+
+
+def test_the_helpers_pass_opcheck(backend):
+    x = torch.ones(8, 12, device=backend.device)
+    torch.library.opcheck(torch.ops.cute_kernels.cast, (*leaves([x]), BF16))
+    torch.library.opcheck(torch.ops.cute_kernels.filled, (x, [2, 1, 5], True))
