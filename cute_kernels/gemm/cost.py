@@ -45,8 +45,8 @@ class Menu:
         # The waves of blocks that a global split aims to fill.
         aims = (0, 0.5, 1, 2, 3)
         self.entries = [launch for launch in launches for _ in aims]
-        self.configs = Configs(self.entries, sm_count)
-        self.can_gate = np.array([gated.suits(e.tiling) and e.cluster_split == 1 for e in self.entries])
+        self.configs = Configs(launches, sm_count, len(aims))
+        self.can_gate = np.repeat([gated.suits(e.tiling) and e.cluster_split == 1 for e in launches], len(aims))
         self.aims = np.tile(aims, len(launches))
 
     def rank(self, shape: Shape, constants: Constants) -> tuple[Array, Array]:

@@ -99,11 +99,11 @@ class Shape:
 
 
 class Configs:
-    """The fields of some configurations, as arrays."""
+    """The fields of some configurations, as arrays in which each appears `copies` times running."""
 
-    def __init__(self, configs: Sequence[GemmConfig], sm_count: int) -> None:
+    def __init__(self, configs: Sequence[GemmConfig], sm_count: int, copies: int = 1) -> None:
         def column(values: Sequence[float]) -> Array:
-            return np.array(values, dtype=np.float64)
+            return np.array(values, dtype=np.float64).repeat(copies)
 
         tilings = [config.tiling for config in configs]
         self.rows, self.cols = column([t.rows for t in tilings]), column([t.cols for t in tilings])
@@ -121,7 +121,7 @@ class Configs:
         self.paired_stages = column([memory.stages_within(hopper.PAIRED_SHARED_BYTES) for memory in memories])
         self.cluster = self.down * self.across * self.cluster_split
         capacity = [0] + [size * resident_clusters(sm_count, size) for size in range(1, MAX_CLUSTER + 1)]
-        self.capacity, self.sm_count = column(capacity)[self.cluster.astype(int)], sm_count
+        self.capacity, self.sm_count = np.array(capacity, dtype=np.float64)[self.cluster.astype(int)], sm_count
 
     def oriented(self, of_a: float, of_b: float) -> tuple[Array, Array]:
         """A property of the two operands, for the one along the tiles' rows and the one along their columns."""
