@@ -13,10 +13,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from cute_kernels.indexing import round_up
+
 from .errors import UnsupportedError
 from .formats import FLOATS, TYPES, Float
 from .machine import SHARED_START
-from .memory import GlobalMemory, Span, round_up, span_of
+from .memory import GlobalMemory, Span, span_of
 from .syntax import FloatBits, Variable
 from .tensor_map import MAP_BYTES, Map
 from .threads import WARP, Team

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from cute_kernels.indexing import round_up
+
 from .errors import Fault, Kind
-from .memory import CHUNK, POISON, Buffer, check_alignment, round_up
+from .memory import CHUNK, POISON, Buffer, check_alignment
 from .ordering import Ordering, Shadow
 from .special import unravel
 from .threads import WARP, WARPGROUP, HasState, Lanes, Strand, Team

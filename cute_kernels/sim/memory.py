@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from cute_kernels.indexing import round_up
+
 from .errors import Fault, Kind
 
 if TYPE_CHECKING:
@@ -19,10 +21,6 @@ CHUNK = 16
 POISON = 0xFF
 """What memory holds before it is written: NaN in every float type."""
 _WIDEST_ACCESS = 32
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
 
 
 class Buffer:

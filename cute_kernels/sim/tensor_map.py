@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cute_kernels.indexing import ceil_div
+
 from .errors import Fault, Kind, UnsupportedError
 from .formats import TYPES, Type
 from .memory import CHUNK, GlobalMemory, Region
@@ -59,7 +61,7 @@ class Box(NamedTuple):
     @property
     def columns(self) -> slice:
         """The chunks of a row that touch the tensor."""
-        return slice(self.low // CHUNK, -(-self.high // CHUNK))
+        return slice(self.low // CHUNK, ceil_div(self.high, CHUNK))
 
     def region(self, memory: GlobalMemory, storing: bool) -> Region | None:
         if self.is_empty:

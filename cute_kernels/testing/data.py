@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from cute_kernels.indexing import round_up
+
 Device = torch.device | str
 
 # All ones is NaN in every float type, so a stray read shows in the result too.
@@ -46,7 +48,7 @@ class Layout:
         strides, extent = [0] * len(shape), 1
         for dim in reversed(range(len(shape)) if order is None else order):
             strides[dim] = extent
-            extent = -(-extent * max(shape[dim], 1) // pitch) * pitch
+            extent = round_up(extent * max(shape[dim], 1), pitch)
         return Layout(tuple(shape), tuple(strides))
 
     @property

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from hypothesis import strategies as st
 
+from cute_kernels.indexing import round_up
 from cute_kernels.testing.data import Layout
 from primitives import tensor_map
 
@@ -29,7 +30,7 @@ def sizes(
     tiles: Sequence[int] = (8, 64, 128, 256), *, minimum: int = 1, maximum: int = 520, multiple: int = 1
 ) -> st.SearchStrategy[int]:
     """Multiples of `multiple`, most of them at or next to a whole number of one of the `tiles`."""
-    legal = range(-(-minimum // multiple) * multiple, maximum + 1, multiple)
+    legal = range(round_up(minimum, multiple), maximum + 1, multiple)
     if not legal:
         raise ValueError(f"no multiple of {multiple} lies between minimum {minimum} and maximum {maximum}; widen them")
 
@@ -67,7 +68,7 @@ def layouts(
         else:
             strides[dim] = extent * (2 if draw(rarely) else 1)
         pitch = math.lcm(align, draw(st.sampled_from([1, 8, 16])))
-        extent = -(-strides[dim] * max(shape[dim], 1) // pitch) * pitch + draw(st.sampled_from([0, 0, 1, 16])) * align
+        extent = round_up(strides[dim] * max(shape[dim], 1), pitch) + draw(st.sampled_from([0, 0, 1, 16])) * align
     return Layout(tuple(shape), tuple(strides), draw(st.sampled_from([0, 0, 1, 3, 16])) * align)
 
 

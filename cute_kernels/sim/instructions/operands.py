@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cute_kernels.indexing import ceil_div
+
 from ..errors import Fault, Kind, UnsupportedError
 from ..formats import Float, Type
 from ..machine import SHARED_START, Block
@@ -34,7 +36,7 @@ def _chunks(descriptor: int, swizzle: int, rows: int, itemsize: int | None, part
         row, part = np.ogrid[:rows, :parts]
         chunks = start + row // 8 * stride + (row % 8 * span + part if span else row % 8 + part * leading)
     else:
-        k, run = np.ogrid[: K_BYTES // itemsize, : -(-rows * itemsize // CHUNK)]
+        k, run = np.ogrid[: K_BYTES // itemsize, : ceil_div(rows * itemsize, CHUNK)]
         height = 4 if swizzle == WIDE_ATOMS else 8
         if span:
             chunks = start + run % span + run // span * leading + k % height * span + k // height * stride
