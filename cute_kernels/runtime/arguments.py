@@ -38,6 +38,13 @@ class SmallerBox:
     box: tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class AnyWalk:
+    """A kernel argument that arrives as the im2col `map`, with its corners and steps as run-time values."""
+
+    map: TensorMap
+
+
 @dataclass
 class Numbers:
     """The run-time side of a launch. `values[i]` for `i` in `pointers` is a byte offset into `sources[pointers[i]]`."""
@@ -155,6 +162,24 @@ class ResizedMap:
 
 
 @dataclass(frozen=True)
+class WalkedMap:
+    """`map` has corners of 0 and steps of 1, which is how the kernel sees it."""
+
+    map: Map
+
+    def traced(self, numbers: Iterator[Int64]) -> TensorMap:
+        plain = self.map.parameters(numbers)[0]
+        return dataclasses.replace(plain, handle=self._walked(plain, map(Int32, numbers)).encoded().handle)
+
+    def parameters(self, numbers: Iterator[int]) -> list[Any]:
+        return [self._walked(self.map.parameters(numbers)[0], numbers)]
+
+    def _walked(self, plain: TensorMap, numbers: Iterator[Any]) -> TensorMap:
+        lower, upper, steps = (tuple(next(numbers) for _ in range(plain.rank - 2)) for _ in range(3))
+        return dataclasses.replace(plain, corners=(lower, upper), steps=(1, *steps, 1))
+
+
+@dataclass(frozen=True)
 class Group:
     """A tuple, list, named tuple or dataclass of arguments."""
 
@@ -203,6 +228,8 @@ def _split(name: str, value: Any, hint: Any, numbers: Numbers) -> Any:
         form = ResizedMap(_split(name, value.map, hint, numbers))
         numbers.values += value.box
         return form
+    if isinstance(value, AnyWalk):
+        return _split_walk(name, value.map, numbers)
     if isinstance(value, Address):
         numbers.add_address(value.view)
         return Pointer(value.view.dtype, value.alignment)
@@ -220,6 +247,14 @@ def _split(name: str, value: Any, hint: Any, numbers: Numbers) -> Any:
         f"{name} is a {type(value).__name__}; pass tensors, tensor maps, numbers, or tuples and dataclasses of "
         "them, or annotate the parameter as cutlass.Constexpr"
     )
+
+
+def _split_walk(name: str, map: TensorMap, numbers: Numbers) -> WalkedMap:
+    assert map.corners is not None
+    zeros = (0,) * (map.rank - 2)
+    form = _split(name, dataclasses.replace(map, corners=(zeros, zeros), steps=(1,) * map.rank), None, numbers)
+    numbers.values += [*map.corners[0], *map.corners[1], *map.steps[1:-1]]
+    return WalkedMap(form)
 
 
 def _split_scalar(name: str, value: Any, hint: Any, numbers: Numbers) -> Scalar:
