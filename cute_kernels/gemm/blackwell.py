@@ -14,6 +14,7 @@ from cute_kernels.gemm.config import GemmConfig, Tiling
 from cute_kernels.gemm.destination import Destination
 from cute_kernels.gemm.epilogue import Epilogue
 from cute_kernels.gemm.global_sum import GlobalSum
+from cute_kernels.gemm.pieces import COPIERS
 from cute_kernels.gemm.pipeline import Pipeline
 from cute_kernels.gemm.prefetch import Prefetch
 from cute_kernels.gemm.problem import Problem
@@ -38,7 +39,7 @@ def launch(problem: Problem, config: GemmConfig, scheduler: Scheduler, global_su
         Epilogue.of(problem, tiling.cols, BARRIER_BYTES, memory.buffers, config.evict_output),
         global_sum,
         grid=scheduler.grid,
-        block=THREADS,
+        block=THREADS + COPIERS * pipeline.has_copies,
         cluster=scheduler.cluster_shape,
         shared_bytes=pipeline.end,
         dependent=True,
@@ -54,10 +55,10 @@ def blackwell_gemm(
     epilogue: Epilogue,
     global_sum: GlobalSum,
 ) -> None:
-    warp, group = threads.warp_index(), tiling.cta_group
+    warp, group, scheduler = threads.warp_index(), tiling.cta_group, scheduler.start()
     accumulators, allocation = Accumulators(0, tiling.cols, cta_group=group), Allocation(2 * tiling.cols, group)
     if threads.elect():
-        pipeline.set_up(warp, THREADS // 32, scheduler.sharers >> (group - 1))
+        pipeline.set_up(warp, (THREADS + COPIERS * pipeline.has_copies) // 32, scheduler.sharers >> (group - 1))
         if warp == 0:
             accumulators.set_up()
         mbarrier.fence_init()
@@ -74,10 +75,12 @@ def blackwell_gemm(
     elif warp == MMA_WARP:
         if threads.elect() & (cluster.rank() & (group - 1) == 0):
             _multiply(scheduler, pipeline, accumulators, memory)
-    else:
+    elif warp < TMA_WARP:
         _drain(
             scheduler, Destination(tiling, epilogue, global_sum, warp, first_row(warp), Int32(0)), accumulators, memory
         )
+    elif cutlass.const_expr(pipeline.has_copies):
+        pipeline.copy(scheduler, cute.arch.thread_idx()[0] - THREADS)
     allocation.free(memory, warp)
 
 
@@ -91,7 +94,7 @@ def _multiply(scheduler: Scheduler, pipeline: Pipeline, accumulators: Accumulato
         for step in cutlass.range(scheduler.work(unit).steps, unroll=1):
             a_stage, b_stage = pipeline.stage(cursor.stage)
             a, b = pipeline.a.tile(a_stage, pipeline.a.rows), pipeline.b.tile(b_stage, pipeline.b.rows)
-            ring.wait_full(cursor)
+            pipeline.wait_full(cursor)
             tcgen05.fence_after_sync()
             tcgen05.mma(accumulators.buffer(memory, turn), a, b, accumulate=step > 0, cta_group=group)
             if scheduler.sharers == 1:

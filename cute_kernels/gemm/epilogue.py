@@ -5,6 +5,7 @@ i % 2. It gets its bias, activation and residual, is rounded, and goes through t
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
 import cutlass
@@ -12,6 +13,7 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64, Numeric
 
 from cute_kernels.gemm.activation import GATED, activate, gate
+from cute_kernels.gemm.pieces import Output
 from cute_kernels.gemm.problem import Problem, is_row_major, memory_order, tma_can_store
 from cute_kernels.gemm.residual import Residual
 from cute_kernels.indexing import offset, round_up
@@ -157,7 +159,7 @@ class TmaOutput:
         tma.store_fence()
         threads.sync_warp()
         if threads.elect():
-            tma.store(map, (*coords, *at.batch[::-1]), staged.iterator, policy=self.policy)
+            tma.store(map, (*coords, *at.batch[: map.rank - 2][::-1]), staged.iterator, policy=self.policy)
             tma.store_commit()
 
 
@@ -183,7 +185,7 @@ class StridedOutput:
         lanes = min(length, 32)
         at_once = 32 // lanes
         line, place = threads.lane_index() >> (lanes.bit_length() - 1), threads.lane_index() & (lanes - 1)
-        coords = (*at.batch, first_line + line, first + place)
+        coords = (*at.batch[: len(self.strides) - 2], first_line + line, first + place)
         start, gap = self.start + offset(coords, self.strides), at_once * self.strides[-2]
         lines_left, left = self.sizes[0] - coords[-2], self.sizes[1] - coords[-1]
         # Reads go in batches ahead of their writes, so that their latencies overlap.
@@ -228,7 +230,7 @@ class Epilogue:
     A `portable` epilogue uses neither TMA nor stmatrix, which sm_80 lacks.
     """
 
-    output: TmaOutput | StridedOutput
+    output: Output
     bias: Bias | None
     residual: Residual | None
     row_major: Constexpr[bool]
@@ -243,7 +245,8 @@ class Epilogue:
         problem: Problem, cols: int, offset: int, buffers: int, evict_first: bool = False, *, portable: bool = False
     ) -> "Epilogue":
         out, bias = problem.out, Bias.of(problem)
-        output = _output(out, cols, cache.EVICT_FIRST if evict_first else cache.EVICT_NORMAL, portable)
+        make = problem.make_output or partial(output_of, portable=portable)
+        output = make(out, cols, cache.EVICT_FIRST if evict_first else cache.EVICT_NORMAL)
         size = buffer_bytes(cols, out.itemsize)
         return Epilogue(
             output, bias, Residual.of(problem), is_row_major(out), offset, buffers, size, problem.activation, portable
@@ -321,7 +324,7 @@ class Epilogue:
         self.output.wait_for_buffer(0)
 
 
-def _output(out: View, cols: int, policy: int, portable: bool) -> TmaOutput | StridedOutput:
+def output_of(out: View, cols: int, policy: int, *, portable: bool = False) -> TmaOutput | StridedOutput:
     stored = memory_order(out)
     strides = tuple(map(Int64, stored.strides))
     if not tma_can_store(out):

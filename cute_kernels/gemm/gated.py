@@ -6,10 +6,11 @@ So a thread holds both sums of each of its results, and a tile of `cols` sums gi
 from dataclasses import dataclass
 
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Constexpr, Int32
 
 from cute_kernels.gemm.config import GemmConfig, Tiling
-from cute_kernels.gemm.operand import SPAN, Credit, Operand, Panel
+from cute_kernels.gemm.operand import SPAN
+from cute_kernels.gemm.pieces import Credit, Loaded, Loads, MakeOperand
 from cute_kernels.gemm.problem import Problem, halves, tma_can_load
 from primitives import View
 from primitives.tensor_map import TensorMap
@@ -34,16 +35,16 @@ def fuses(problem: Problem, config: GemmConfig) -> bool:
 class GatedOperand:
     """Stands for the `Operand` of `b`."""
 
-    gates: Operand
-    values: Operand
+    gates: Loaded
+    values: Loaded
 
     @staticmethod
-    def of(view: View, rows: int, depth: int) -> "GatedOperand":
-        return GatedOperand(*(Operand.of(half, rows // 2, depth) for half in halves(view, -2)))
+    def of(make: MakeOperand, view: View, rows: int, depth: int) -> "GatedOperand":
+        return GatedOperand(*(make(half, rows // 2, depth) for half in halves(view, -2)))
 
     @property
     def maps(self) -> tuple[TensorMap | None, ...]:
-        return self.gates.map, self.values.map
+        return self.gates.maps[0], self.values.maps[0]
 
     @property
     def rows(self) -> int:
@@ -54,16 +55,17 @@ class GatedOperand:
         return 2 * self.gates.nbytes
 
     def panel(self, row: Int32, batch: tuple[Int32, ...]) -> "GatedPanel":
-        return GatedPanel(self.gates.panel(row >> 1, batch), self.values.panel(row >> 1, batch))
+        return GatedPanel(self.gates.panel(row >> 1, batch), self.values.panel(row >> 1, batch), self.gates.nbytes)
 
-    def tile(self, stage: cute.Pointer, rows: int) -> cute.Tensor:
-        return self.gates.tile(stage, rows)
+    def tile(self, stage: cute.Pointer, rows: int, index: Int32 | int = 0) -> cute.Tensor:
+        return self.gates.tile(stage, rows, index)
 
 
 @dataclass(frozen=True)
 class GatedPanel:
-    gates: Panel
-    values: Panel
+    gates: Loads
+    values: Loads
+    values_offset: Constexpr[int]
 
     @property
     def nbytes(self) -> Int32:
@@ -71,7 +73,7 @@ class GatedPanel:
 
     def load(self, stage: cute.Pointer, step: Int32, barrier: Credit, mask: Int32 | None = None) -> None:
         self.gates.load(stage, step, barrier, mask)
-        self.values.load(stage + self.gates.operand.nbytes, step, barrier, mask)
+        self.values.load(stage + self.values_offset, step, barrier, mask)
 
     def prefetch(self, step: Int32) -> None:
         self.gates.prefetch(step)

@@ -36,17 +36,21 @@ def spare_registers(tiling: Tiling) -> int:
     )
 
 
-def _register_shares(tiling: Tiling, fused: bool = False) -> tuple[int, ...]:
+def _register_shares(tiling: Tiling, fused: bool = False, copies: bool = False) -> tuple[int, ...]:
     """Registers for the producer's warpgroup and for the others, if an even share is too few."""
     live = _live_registers(tiling)
     if tiling.warpgroups == 3:
         return (32, 160) if live > 64 else ()
-    return () if tiling.warpgroups == 1 or live <= 112 else (40, 232) if live <= 192 and not fused else (24, 240)
+    if tiling.warpgroups == 1 or live <= 112:
+        return ()
+    if copies:
+        return (56, 224) if live <= 160 else (40, 232)
+    return (40, 232) if live <= 192 and not fused else (24, 240)
 
 
-def _threads(tiling: Tiling) -> int:
+def _threads(tiling: Tiling, copies: bool) -> int:
     """Only a whole warpgroup can give up registers; otherwise one warp is enough for the producer."""
-    return 128 * tiling.warpgroups + (128 if _register_shares(tiling) else 32)
+    return 128 * tiling.warpgroups + (128 if copies or _register_shares(tiling) else 32)
 
 
 def blocks_per_sm(tiling: Tiling) -> int:
@@ -75,11 +79,11 @@ def launch(problem: Problem, config: GemmConfig, scheduler: Scheduler, global_su
         cluster_sum,
         global_sum,
         grid=scheduler.grid,
-        block=_threads(tiling),
+        block=_threads(tiling, pipeline.has_copies),
         cluster=scheduler.cluster_shape,
         shared_bytes=pipeline.end + memory.inbox_bytes,
         dependent=True,
-        blocks_per_sm=1 if epilogue.fused and tiling.warpgroups > 1 else blocks_per_sm(tiling),
+        blocks_per_sm=1 if (epilogue.fused or pipeline.has_copies) and tiling.warpgroups > 1 else blocks_per_sm(tiling),
     )
 
 
@@ -93,11 +97,11 @@ def hopper_gemm(
     cluster_sum: ClusterSum | None,
     global_sum: GlobalSum,
 ) -> None:
-    warp = threads.warp_index()
-    producer_warp, shares = 4 * tiling.warpgroups, _register_shares(tiling, epilogue.fused)
+    warp, scheduler = threads.warp_index(), scheduler.start()
+    producer_warp, shares = 4 * tiling.warpgroups, _register_shares(tiling, epilogue.fused, pipeline.has_copies)
     if threads.elect():
         releases = 4 * (tiling.rows // tiling.warpgroup_rows) * scheduler.sharers
-        pipeline.set_up(warp, _threads(tiling) // 32, releases)
+        pipeline.set_up(warp, _threads(tiling, pipeline.has_copies) // 32, releases)
         if cutlass.const_expr(cluster_sum is not None):
             assert cluster_sum is not None
             cluster_sum.set_up(warp)
@@ -113,6 +117,8 @@ def hopper_gemm(
             if threads.elect():
                 prefetch.run(pipeline.a, pipeline.b, scheduler)
                 pipeline.produce(scheduler)
+        elif cutlass.const_expr(pipeline.has_copies):
+            pipeline.copy(scheduler, cute.arch.thread_idx()[0] - 32 * (producer_warp + 1))
     else:
         if cutlass.const_expr(len(shares) > 0):
             threads.grow_registers(shares[1])

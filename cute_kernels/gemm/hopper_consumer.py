@@ -125,7 +125,7 @@ class Consumer:
         a_stage, b_stage = self.pipeline.stage(cursor.stage)
         a = self.pipeline.a.tile(a_stage, self.tiling.warpgroup_rows, self.share)
         b = self.pipeline.b.tile(b_stage, self.tiling.cols)
-        self.pipeline.ring.wait_full(cursor)
+        self.pipeline.wait_full(cursor)
         wgmma.fence()
         wgmma.mma(acc, a, b, accumulate=accumulate)
         wgmma.commit()

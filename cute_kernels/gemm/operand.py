@@ -1,24 +1,32 @@
-"""A 16-bit matrix operand that TMA loads, K-major or not, into swizzled pipeline stages."""
+"""A matrix operand that TMA loads, K-major or not, into swizzled pipeline stages."""
 
 import math
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Int32
+from cutlass import Boolean, Constexpr, Int32, Numeric
 
+from cute_kernels.gemm.pieces import Credit
 from cute_kernels.gemm.problem import is_row_major, memory_order
 from cute_kernels.runtime.arguments import SmallerBox
 from primitives import View, smem, tensor_map, tma
 from primitives.cluster import Remote
 from primitives.tensor_map import TensorMap
 
-SPAN = 64
-"""The elements in the widest swizzle, 128 bytes."""
+SPAN_BYTES = 128
+"""The widest swizzle."""
+SPAN = SPAN_BYTES // 2
+"""The 16-bit elements in it."""
 
-Credit: TypeAlias = cute.Pointer | Remote
-"""The barrier that a load credits: this block's, or that of the even block of its pair."""
+
+def k_major_tile(
+    stage: cute.Pointer, dtype: type[Numeric], stage_rows: int, depth: int, rows: int, index: Int32 | int
+) -> cute.Tensor:
+    """The `index`-th run of `rows` rows, as a (rows, K) tensor, in a stage that holds one span of K after another."""
+    span = 8 * SPAN_BYTES // dtype.width
+    layout = (rows, (span, depth // span)), (span, (1, stage_rows * span))
+    return smem.tensor(smem.element(stage, index, rows * SPAN_BYTES), dtype, *layout, SPAN_BYTES)
 
 
 @dataclass(frozen=True)
@@ -42,13 +50,14 @@ class Operand:
     @staticmethod
     def of(view: View, rows: int, depth: int) -> "Operand":
         stored, extent, edge = memory_order(view), view.shape[-2], None
-        ones = (1,) * (len(view.shape) - 2)
+        ones, span = (1,) * (len(view.shape) - 2), SPAN_BYTES // view.itemsize
         if is_row_major(view):
-            map = tensor_map.tiled(stored, (SPAN, rows, *ones), swizzle=2 * SPAN)
-            edge = SmallerBox(map, (SPAN, extent % rows or rows, *ones))
+            map = tensor_map.tiled(stored, (span, rows, *ones), swizzle=SPAN_BYTES)
+            edge = SmallerBox(map, (span, extent % rows or rows, *ones))
         else:
-            width = math.gcd(rows, SPAN)
-            map = tensor_map.tiled(stored, (width, depth, *ones), swizzle=2 * width if width > 8 else 0)
+            width = math.gcd(rows, span)
+            swizzle = width * view.itemsize
+            map = tensor_map.tiled(stored, (width, depth, *ones), swizzle=swizzle if swizzle > 16 else 0)
         return Operand(map, edge, extent, tuple(int(size > 1) for size in stored.shape[:-2]), rows, depth)  # type: ignore[arg-type]
 
     @property
@@ -61,12 +70,16 @@ class Operand:
         return self.edge is not None
 
     @property
+    def row_bytes(self) -> int:
+        return self.depth * self.map.dtype.width // 8
+
+    @property
     def nbytes(self) -> int:
-        return 2 * self.rows * self.depth
+        return self.rows * self.row_bytes
 
     def panel(self, row: Int32, batch: tuple[Int32, ...]) -> "Panel":
         """The tiles that start at `row`, for all of K."""
-        outer = tuple(index * varies for index, varies in zip(batch, self.batched, strict=True))[::-1]
+        outer = tuple(index * varies for index, varies in zip(batch, self.batched, strict=False))[::-1]
         inside = cutlass.max(0, cutlass.min(self.extent - row, self.rows))
         if self.edge is not None:
             return Panel(self, tensor_map.select(inside < self.rows, self.edge, self.map), row, outer, inside)
@@ -75,13 +88,11 @@ class Operand:
 
     def tile(self, stage: cute.Pointer, rows: int, index: Int32 | int = 0) -> cute.Tensor:
         """The `index`-th run of `rows` rows of a stage, as a (rows, K) tensor."""
-        width, box_size = self.map.box[0], self.map.nbytes // 2
-        start = smem.element(stage, index, 2 * rows * (width if self.k_major else self.depth))
         if self.k_major:
-            layout: tuple[object, object] = (rows, (width, self.depth // width)), (width, (1, box_size))
-        else:
-            layout = ((width, rows // width), self.depth), ((1, box_size), width)
-        return smem.tensor(start, self.map.dtype, *layout, self.map.swizzle)
+            return k_major_tile(stage, self.map.dtype, self.rows, self.depth, rows, index)
+        width = self.map.box[0]
+        layout = ((width, rows // width), self.depth), ((1, width * self.depth), width)
+        return smem.tensor(smem.element(stage, index, rows * self.row_bytes), self.map.dtype, *layout, self.map.swizzle)
 
 
 @dataclass(frozen=True)
@@ -97,7 +108,7 @@ class Panel:
     @property
     def nbytes(self) -> Int32:
         """What the loads of one step credit to their barrier."""
-        return self.loaded_rows * (2 * self.operand.depth)
+        return self.loaded_rows * self.operand.row_bytes
 
     def _boxes(self, step: Int32) -> list[tuple[int, tuple[Int32, ...], Boolean]]:
         """Each box of a step: its byte offset in the stage, its coordinates, and whether it is loaded."""

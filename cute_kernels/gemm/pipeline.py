@@ -1,20 +1,24 @@
 """The stages of shared memory between TMA and the tensor cores, and the producer that fills them."""
 
+import itertools
 from dataclasses import dataclass
+from functools import partial
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Uint32
 
 from cute_kernels.gemm.config import GemmConfig
-from cute_kernels.gemm.gated import GatedOperand, GatedPanel
-from cute_kernels.gemm.operand import Credit, Operand, Panel
+from cute_kernels.gemm.gated import GatedOperand
+from cute_kernels.gemm.operand import Operand
+from cute_kernels.gemm.pieces import COPIERS, Copied, Copies, Credit, Loaded, Loads
 from cute_kernels.gemm.problem import Problem
-from cute_kernels.gemm.scheduler import Scheduler
+from cute_kernels.gemm.scheduler import Scheduler, Work
 from cute_kernels.gemm.shared_memory import SHARED_BYTES, SharedMemory, fit_stages
 from cute_kernels.indexing import Divisor
-from primitives import cluster, grid, mbarrier, smem, tma
+from primitives import cluster, cp_async, grid, mbarrier, smem, tma
 from primitives.ring import Cursor, Ring
+from primitives.tensor_map import TensorMap
 
 
 @dataclass(frozen=True)
@@ -22,11 +26,11 @@ class Pipeline:
     """A ring of stages from byte `offset` of shared memory on, each a tile of `a` and then a tile of `b`.
 
     The ring's barriers are at the start of shared memory. With a `cta_group` of 2, the blocks of a pair each hold half
-    of the tile of `b`, and all their loads are credited to the even block's barrier.
+    of the tile of `b`, and all their loads are credited to the even block's barrier. Either operand may be `Copied`.
     """
 
-    a: Operand
-    b: Operand | GatedOperand
+    a: Loaded
+    b: Loaded
     offset: Constexpr[int]
     stages: Divisor
     first_row_mask: Int32
@@ -35,8 +39,10 @@ class Pipeline:
     @staticmethod
     def of(problem: Problem, config: GemmConfig, memory: SharedMemory) -> "Pipeline":
         tiling, (height, width) = config.tiling, config.multicast
-        a = Operand.of(problem.a, tiling.rows, tiling.depth)
-        b = (GatedOperand if problem.gated else Operand).of(problem.b, tiling.cols // tiling.cta_group, tiling.depth)
+        make_a, make_b = problem.make_a or Operand.of, problem.make_b or Operand.of
+        make_b = partial(GatedOperand.of, make_b) if problem.gated else make_b
+        depth = problem.depth(tiling)
+        a, b = make_a(problem.a, tiling.rows, depth), make_b(problem.b, tiling.cols // tiling.cta_group, depth)
         stages = Divisor.of(fit_stages(config, memory.stages_within(SHARED_BYTES)))
         first_row_mask = sum(1 << across * height for across in range(width))
         return Pipeline(a, b, memory.stages_offset, stages, first_row_mask, tiling.cta_group)
@@ -48,6 +54,15 @@ class Pipeline:
     @property
     def stage_bytes(self) -> int:
         return self.a.nbytes + self.b.nbytes
+
+    @property
+    def has_copies(self) -> bool:
+        return isinstance(self.a, Copied) or isinstance(self.b, Copied)
+
+    @property
+    def maps(self) -> list[TensorMap]:
+        loaded = [operand for operand in (self.a, self.b) if not isinstance(operand, Copied)]
+        return [map for maps in itertools.zip_longest(*(x.maps for x in loaded)) for map in maps if map is not None]
 
     @property
     def ring(self) -> Ring:
@@ -65,11 +80,16 @@ class Pipeline:
     def set_up(self, warp: Int32, warps: Constexpr[int], releases: Int32) -> None:
         """One thread of each warp: initialise a share of the ring, and fetch the tensor maps."""
         if warp == warps - 1:
-            for map in (self.a.map, self.b.maps[0], self.a.edge, self.b.maps[1]):
-                if cutlass.const_expr(map is not None):
-                    tma.prefetch_map(map)
+            for map in self.maps:
+                tma.prefetch_map(map)
         for stage in cutlass.range(warp, self.stages.value, warps, unroll=1):
-            self.ring.init_stage(stage, releases=releases, fills=self.cta_group)
+            self.ring.init_stage(stage, releases=releases, fills=self.cta_group + COPIERS * self.has_copies)
+
+    def wait_full(self, cursor: Cursor) -> None:
+        """Before the tensor cores read a stage."""
+        self.ring.wait_full(cursor)
+        if isinstance(self.a, Copied) or isinstance(self.b, Copied):
+            tma.store_fence()
 
     def _acquire(self, cursor: Cursor, nbytes: Int32) -> Credit:
         if self.cta_group == 1:
@@ -101,7 +121,7 @@ class Pipeline:
         grid.launch_dependents()
 
         while unit < scheduler.units:
-            a, b = self.a.panel(work.row, work.batch), self.b.panel(work.col + shift, work.batch)
+            a, b = _panel(self.a, work.row, work), _panel(self.b, work.col + shift, work)
             a_wait, b_wait = a_turn, b_turn
             for step in cutlass.range(work.steps, unroll=1):
                 at = work.first_step + step * scheduler.slices
@@ -119,10 +139,45 @@ class Pipeline:
                 ring.wait_empty(cursor)
                 cursor = ring.next(cursor)
 
+    def _copies(self, work: Work, thread: Int32) -> list[tuple[Copies, int]]:
+        """A thread's copies for a tile, each with its offset in a stage."""
+        parts = ((self.a, work.row, 0), (self.b, work.col, self.a.nbytes))
+        return [(part.copies(row, work.batch, thread), at) for part, row, at in parts if isinstance(part, Copied)]
+
+    @cute.jit
+    def copy(self, scheduler: Scheduler, thread: Int32) -> None:
+        """Each of the `COPIERS`: fill the parts of every stage that TMA does not."""
+        ring, cursor, unit = self.ring, Ring.start(), scheduler.first_unit()
+        grid.wait_for_previous()
+        while unit < scheduler.units:
+            work = scheduler.work(unit)
+            parts = self._copies(work, thread)
+            for step in cutlass.range(work.steps, unroll=1):
+                ring.wait_empty(cursor)
+                for copies, at in parts:
+                    copies.copy(self.stage(cursor.stage)[0] + at, work.first_step + step * scheduler.slices)
+                cp_async.arrive(ring.full(cursor.stage))
+                cursor = ring.next(cursor)
+            unit += scheduler.clusters
+        cp_async.commit()
+        cp_async.wait()
+
+
+@dataclass(frozen=True)
+class _NoLoads:
+    nbytes: Constexpr[int] = 0
+
+    def load(self, stage: cute.Pointer, step: Int32, barrier: Credit, mask: Int32 | None = None) -> None:
+        pass
+
+
+def _panel(operand: Loaded, row: Int32, work: Work) -> Loads | _NoLoads:
+    return _NoLoads() if isinstance(operand, Copied) else operand.panel(row, work.batch)
+
 
 @cute.jit
 def _load(
-    panel: Panel | GatedPanel, stage: cute.Pointer, step: Int32, full: Credit, sharers: Int32, wait: Int32, mask: Int32
+    panel: Loads, stage: cute.Pointer, step: Int32, full: Credit, sharers: Int32, wait: Int32, mask: Int32
 ) -> Int32:
     """Blocks that need the same tile take turns to load it for all. `wait` counts the steps to this block's turn."""
     if sharers == 1:

@@ -9,8 +9,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Uint32
 
-from cute_kernels.gemm.gated import GatedOperand, GatedPanel
-from cute_kernels.gemm.operand import Operand, Panel
+from cute_kernels.gemm.pieces import Copied, Loaded, Loads
 from cute_kernels.gemm.scheduler import Scheduler, Work
 from cute_kernels.indexing import Divisor
 
@@ -28,18 +27,22 @@ class Prefetch:
     b_sharers: Divisor
 
     @staticmethod
-    def of(nbytes: int, a: Operand, b: Operand | GatedOperand, scheduler: Scheduler) -> "Prefetch":
+    def of(nbytes: int, a: Loaded, b: Loaded, scheduler: Scheduler) -> "Prefetch":
         rows, columns = scheduler.first_wave()
         return Prefetch(round(nbytes / (a.nbytes / columns + b.nbytes / rows)), Divisor.of(columns), Divisor.of(rows))
 
-    def run(self, a: Operand, b: Operand | GatedOperand, scheduler: Scheduler) -> None:
+    def run(self, a: Loaded, b: Loaded, scheduler: Scheduler) -> None:
         """One thread calls it."""
         work = scheduler.work(scheduler.first_unit())
-        self._request(a.panel(work.row, work.batch), Uint32(work.col) // b.rows, self.a_sharers, work, scheduler.slices)
-        self._request(b.panel(work.col, work.batch), Uint32(work.row) // a.rows, self.b_sharers, work, scheduler.slices)
+        for operand, row, sharer, sharers in (
+            (a, work.row, Uint32(work.col) // b.rows, self.a_sharers),
+            (b, work.col, Uint32(work.row) // a.rows, self.b_sharers),
+        ):
+            if not isinstance(operand, Copied):
+                self._request(operand.panel(row, work.batch), sharer, sharers, work, scheduler.slices)
 
     @cute.jit
-    def _request(self, panel: Panel | GatedPanel, sharer: Uint32, sharers: Divisor, work: Work, slices: Int32) -> None:
+    def _request(self, panel: Loads, sharer: Uint32, sharers: Divisor, work: Work, slices: Int32) -> None:
         step = sharers.divmod(Int32(sharer))[1]
         while step < cutlass.min(self.steps, work.steps):
             panel.prefetch(work.first_step + step * slices)

@@ -4,6 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from cute_kernels.gemm.activation import GATED
+from cute_kernels.gemm.config import Tiling
+from cute_kernels.gemm.pieces import MakeOperand, MakeOutput
+from cute_kernels.indexing import ceil_div
 from primitives import View
 
 MAX_BATCH_RANK = 3
@@ -63,6 +66,8 @@ class Problem:
     All three have the same batch shape, of one to three dimensions; broadcasting is a stride of 0. `bias` is a vector
     along the `bias_axis` of `out`. `activation`, a name or a traced function, is applied to the sum, and then
     `residual`, which has the shape of `out`, is added. With a gated activation, `out` has N / 2 columns.
+
+    The `make` functions supply `pieces` in place of the standard ones.
     """
 
     a: View
@@ -72,6 +77,9 @@ class Problem:
     bias_axis: Literal["rows", "cols"] = "cols"
     activation: str | None = None
     residual: View | None = None
+    make_a: MakeOperand | None = None
+    make_b: MakeOperand | None = None
+    make_output: MakeOutput | None = None
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -82,6 +90,13 @@ class Problem:
         """M, N and K."""
         return self.a.shape[-2], self.b.shape[-2], self.a.shape[-1]
 
+    def depth(self, tiling: Tiling) -> int:
+        """The elements of K in one stage."""
+        return 2 * tiling.depth // self.a.itemsize
+
+    def steps(self, tiling: Tiling) -> int:
+        return ceil_div(self.sizes[2], self.depth(tiling))
+
     @property
     def gated(self) -> bool:
         return self.activation in GATED
@@ -90,4 +105,5 @@ class Problem:
         """The same work stated as `out.mT = b @ a.mT`."""
         axis: Literal["rows", "cols"] = "rows" if self.bias_axis == "cols" else "cols"
         residual = None if self.residual is None else transposed(self.residual)
-        return replace(self, a=self.b, b=self.a, out=transposed(self.out), bias_axis=axis, residual=residual)
+        exchanged = replace(self, a=self.b, b=self.a, make_a=self.make_b, make_b=self.make_a)
+        return replace(exchanged, out=transposed(self.out), bias_axis=axis, residual=residual)

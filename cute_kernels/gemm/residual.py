@@ -32,7 +32,8 @@ class Residual:
 
     def load(self, batch: tuple[Int32, ...], row: Int32, col: Int32, width: int) -> cute.TensorSSA:
         """A thread's values in a subtile of `width` columns, the first at `row` and `col`. Past the edge they are 0."""
-        values, first = cute.make_rmem_tensor(width // 2, Float32), offset((*batch, row, col), self.strides)
+        values = cute.make_rmem_tensor(width // 2, Float32)
+        first = offset((*batch[: len(self.strides) - 2], row, col), self.strides)
         rows_left, cols_left = self.sizes[0] - row, self.sizes[1] - col
         for i in range(0, width // 2, self.run):
             down, across = i // 2 % 2 * 8, i // 4 * 8 + i % 2

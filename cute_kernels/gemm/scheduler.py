@@ -63,7 +63,7 @@ class Scheduler:
 
     @staticmethod
     def of(problem: Problem, config: GemmConfig, sm_count: int) -> "Scheduler":
-        tiling, (m, n, k) = config.tiling, problem.sizes
+        tiling, (m, n, _) = config.tiling, problem.sizes
         rows = ceil_div(m, tiling.rows * config.multicast[0])
         columns = ceil_div(n, tiling.cols * config.multicast[1])
         units = rows * columns * math.prod(problem.batch) * config.global_split
@@ -87,7 +87,7 @@ class Scheduler:
             Divisor.of(rows % band or band),
             rows // band,
             columns,
-            *divmod(ceil_div(k, tiling.depth), slices),
+            *divmod(problem.steps(tiling), slices),
             slices,
         )
 
@@ -113,6 +113,10 @@ class Scheduler:
     def sharers(self) -> Int32:
         """The blocks that work on the same slice of K and so exchange loads."""
         return self.multicast[0] * self.multicast[1]
+
+    def start(self) -> "Scheduler":
+        """Every thread calls it first, and goes on with the result. Another scheduler may read its work here."""
+        return self
 
     # The cluster's own index registers cost a slow division each, so these start from the block index.
     def first_unit(self) -> Int32:

@@ -29,6 +29,11 @@ class Address:
     view: View
     alignment: int
 
+    @property
+    def dtype(self) -> type[Numeric]:
+        """As the pointer's."""
+        return self.view.dtype
+
 
 @dataclass(frozen=True)
 class SmallerBox:
