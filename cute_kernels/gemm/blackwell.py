@@ -41,7 +41,7 @@ def launch(problem: Problem, config: GemmConfig, scheduler: Scheduler, global_su
         grid=scheduler.grid,
         block=THREADS + COPIERS * pipeline.has_copies,
         cluster=scheduler.cluster_shape,
-        shared_bytes=pipeline.end,
+        shared_bytes=max(pipeline.end, scheduler.shared_bytes),
         dependent=True,
     )
 
@@ -55,7 +55,7 @@ def blackwell_gemm(
     epilogue: Epilogue,
     global_sum: GlobalSum,
 ) -> None:
-    warp, group, scheduler = threads.warp_index(), tiling.cta_group, scheduler.start()
+    warp, group = threads.warp_index(), tiling.cta_group
     accumulators, allocation = Accumulators(0, tiling.cols, cta_group=group), Allocation(2 * tiling.cols, group)
     if threads.elect():
         pipeline.set_up(warp, (THREADS + COPIERS * pipeline.has_copies) // 32, scheduler.sharers >> (group - 1))
@@ -64,7 +64,7 @@ def blackwell_gemm(
         mbarrier.fence_init()
     if scheduler.sharers > 1:
         cluster.sync()
-    memory = allocation.take(warp)
+    memory, scheduler = allocation.take(warp), scheduler.start()
 
     if warp == TMA_WARP:
         if threads.elect():

@@ -92,13 +92,15 @@ class Bias:
     stride: Int64
     size: Int32
     along_rows: Constexpr[bool]
+    batch_strides: tuple[Int64, ...]
 
     @staticmethod
     def of(problem: Problem) -> "Bias | None":
         if (bias := problem.bias) is None:
             return None
-        size = bias.shape[0] >> problem.gated
-        return Bias(Address(bias, bias.itemsize), bias.strides[0], size, problem.bias_axis == "rows")
+        size = bias.shape[-1] >> problem.gated
+        *outer, stride = map(Int64, bias.strides)
+        return Bias(Address(bias, bias.itemsize), stride, size, problem.bias_axis == "rows", tuple(outer))
 
     @property
     def second_half(self) -> "Bias":
@@ -116,7 +118,8 @@ class Bias:
             places = [corner.row + (lane >> 2) + row + half for row in range(0, rows, 64) for half in (0, 8)]
         else:
             places = [corner.col + lane + col for col in range(0, cols, 32)]
-        return [self.at(place) for place in places]
+        own = replace(self, start=self.start + offset(corner.batch[: len(self.batch_strides)], self.batch_strides))
+        return [own.at(place) for place in places]
 
     def spread(self, fetched: list[Numeric], subtile: Subtile) -> cute.TensorSSA:
         """The bias of each of a thread's values in `subtile`."""

@@ -64,14 +64,16 @@ def launch(problem: Problem, config: GemmConfig, scheduler: Scheduler, global_su
     memory = SharedMemory.of(tiling, problem.out.itemsize, config.cluster_split)
     pipeline = Pipeline.of(problem, config, memory)
     cluster_sum = None
-    if tiling.sums_in_cluster and not problem.gated:
+    if tiling.sums_in_cluster and not problem.gated and problem.consumer is None:
         width = subtiles(64, tiling.cols, problem.out.itemsize)[0].width
         cluster_sum = ClusterSum(Divisor.of(config.cluster_split), pipeline.end, 4 * tiling.warpgroups, width)
-    epilogue = Epilogue.of(problem, tiling.cols >> problem.gated, BARRIER_BYTES, memory.buffers, config.evict_output)
+    cols = tiling.cols >> (problem.gated and not tiling.swap)
+    epilogue = Epilogue.of(problem, cols, BARRIER_BYTES, memory.buffers, config.evict_output)
     return Launch(
         hopper_gemm,
         # Swapping is all in the arguments, so it needs no kernel of its own.
         replace(tiling, swap=False),
+        problem.consumer or Consumer,
         scheduler,
         pipeline,
         Prefetch.of(config.prefetch, pipeline.a, pipeline.b, scheduler),
@@ -81,7 +83,7 @@ def launch(problem: Problem, config: GemmConfig, scheduler: Scheduler, global_su
         grid=scheduler.grid,
         block=_threads(tiling, pipeline.has_copies),
         cluster=scheduler.cluster_shape,
-        shared_bytes=pipeline.end + memory.inbox_bytes,
+        shared_bytes=max(pipeline.end + memory.inbox_bytes, scheduler.shared_bytes),
         dependent=True,
         blocks_per_sm=1 if (epilogue.fused or pipeline.has_copies) and tiling.warpgroups > 1 else blocks_per_sm(tiling),
     )
@@ -90,14 +92,15 @@ def launch(problem: Problem, config: GemmConfig, scheduler: Scheduler, global_su
 @cute.kernel
 def hopper_gemm(
     tiling: Constexpr[Tiling],
+    consumer: Constexpr[type[Consumer]],
     scheduler: Scheduler,
     pipeline: Pipeline,
-    prefetch: Prefetch,
+    prefetch: Prefetch | None,
     epilogue: Epilogue,
     cluster_sum: ClusterSum | None,
     global_sum: GlobalSum,
 ) -> None:
-    warp, scheduler = threads.warp_index(), scheduler.start()
+    warp = threads.warp_index()
     producer_warp, shares = 4 * tiling.warpgroups, _register_shares(tiling, epilogue.fused, pipeline.has_copies)
     if threads.elect():
         releases = 4 * (tiling.rows // tiling.warpgroup_rows) * scheduler.sharers
@@ -109,17 +112,20 @@ def hopper_gemm(
     threads.sync()
     if scheduler.sharers * scheduler.cluster_split > 1:
         cluster.sync(relaxed=True)
+    scheduler = scheduler.start()
 
     if warp >= producer_warp:
         if cutlass.const_expr(len(shares) > 0):
             threads.shrink_registers(shares[0])
         if warp == producer_warp:
             if threads.elect():
-                prefetch.run(pipeline.a, pipeline.b, scheduler)
+                if cutlass.const_expr(prefetch is not None):
+                    assert prefetch is not None
+                    prefetch.run(pipeline.a, pipeline.b, scheduler)
                 pipeline.produce(scheduler)
         elif cutlass.const_expr(pipeline.has_copies):
             pipeline.copy(scheduler, cute.arch.thread_idx()[0] - 32 * (producer_warp + 1))
     else:
         if cutlass.const_expr(len(shares) > 0):
             threads.grow_registers(shares[1])
-        Consumer(tiling, scheduler, pipeline, epilogue, cluster_sum, global_sum, warp).run()
+        consumer(tiling, scheduler, pipeline, epilogue, cluster_sum, global_sum, warp).run()

@@ -90,7 +90,7 @@ class Consumer:
             if cutlass.const_expr(pingpong):
                 cursor = self.wait_turn(unit, cursor)
             for step in cutlass.range(work.steps, unroll=1):
-                self.multiply(acc, cursor, step > 0)
+                self.multiply(acc, cursor, step > 0, work)
                 self.release(stage, step > 0)
                 stage, cursor = cursor.stage, self.pipeline.ring.next(cursor)
                 if cutlass.const_expr(overlapped):
@@ -120,7 +120,7 @@ class Consumer:
                     self.store(values, subtile, held)
         self.epilogue.drain()
 
-    def multiply(self, acc: cute.Tensor, cursor: Cursor, accumulate: cutlass.Boolean) -> None:
+    def multiply(self, acc: cute.Tensor, cursor: Cursor, accumulate: cutlass.Boolean, work: Work) -> None:
         """Start one step's multiplies, and wait for those of the step before."""
         a_stage, b_stage = self.pipeline.stage(cursor.stage)
         a = self.pipeline.a.tile(a_stage, self.tiling.warpgroup_rows, self.share)

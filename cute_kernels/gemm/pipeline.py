@@ -40,7 +40,8 @@ class Pipeline:
     def of(problem: Problem, config: GemmConfig, memory: SharedMemory) -> "Pipeline":
         tiling, (height, width) = config.tiling, config.multicast
         make_a, make_b = problem.make_a or Operand.of, problem.make_b or Operand.of
-        make_b = partial(GatedOperand.of, make_b) if problem.gated else make_b
+        make_a = partial(GatedOperand.of, make_a) if problem.gated and tiling.swap else make_a
+        make_b = partial(GatedOperand.of, make_b) if problem.gated and not tiling.swap else make_b
         depth = problem.depth(tiling)
         a, b = make_a(problem.a, tiling.rows, depth), make_b(problem.b, tiling.cols // tiling.cta_group, depth)
         stages = Divisor.of(fit_stages(config, memory.stages_within(SHARED_BYTES)))

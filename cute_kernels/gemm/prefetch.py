@@ -27,7 +27,9 @@ class Prefetch:
     b_sharers: Divisor
 
     @staticmethod
-    def of(nbytes: int, a: Loaded, b: Loaded, scheduler: Scheduler) -> "Prefetch":
+    def of(nbytes: int, a: Loaded, b: Loaded, scheduler: Scheduler) -> "Prefetch | None":
+        if not scheduler.known_ahead:
+            return None
         rows, columns = scheduler.first_wave()
         return Prefetch(round(nbytes / (a.nbytes / columns + b.nbytes / rows)), Divisor.of(columns), Divisor.of(rows))
 

@@ -67,7 +67,8 @@ class Problem:
     along the `bias_axis` of `out`. `activation`, a name or a traced function, is applied to the sum, and then
     `residual`, which has the shape of `out`, is added. With a gated activation, `out` has N / 2 columns.
 
-    The `make` functions supply `pieces` in place of the standard ones.
+    The `make` functions supply `pieces` in place of the standard ones, and `consumer` stands for Hopper's `Consumer`.
+    With such pieces, `bias` may be a matrix with a row for each value of the first batch index.
     """
 
     a: View
@@ -80,6 +81,7 @@ class Problem:
     make_a: MakeOperand | None = None
     make_b: MakeOperand | None = None
     make_output: MakeOutput | None = None
+    consumer: type | None = None
 
     @property
     def batch(self) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import cutlass
 import cutlass.cute as cute
@@ -61,6 +62,11 @@ class Scheduler:
     long_slices: Int32
     slices: Int32
 
+    known_ahead: ClassVar[bool] = True
+    """Whether the work is known before the previous kernel has ended."""
+    shared_bytes: ClassVar[int] = 0
+    """The least that a block must have, for a scheduler that keeps something past the stages."""
+
     @staticmethod
     def of(problem: Problem, config: GemmConfig, sm_count: int) -> "Scheduler":
         tiling, (m, n, _) = config.tiling, problem.sizes
@@ -115,7 +121,7 @@ class Scheduler:
         return self.multicast[0] * self.multicast[1]
 
     def start(self) -> "Scheduler":
-        """Every thread calls it first, and goes on with the result. Another scheduler may read its work here."""
+        """Every thread calls it after the set-up, and goes on with the result. Another may read its work here."""
         return self
 
     # The cluster's own index registers cost a slow division each, so these start from the block index.
