@@ -62,7 +62,7 @@ def launch(problem: Problem, config: GemmConfig, scheduler: Scheduler, global_su
     """The launch for a problem whose operands TMA can load, with at most one slice of K for each step."""
     tiling = config.tiling
     memory = SharedMemory.of(tiling, problem.out.itemsize, config.cluster_split)
-    pipeline = Pipeline.of(problem, config, memory)
+    pipeline = (problem.make_pipeline or Pipeline.of)(problem, config, memory)
     cluster_sum = None
     if tiling.sums_in_cluster and not problem.gated and problem.consumer is None:
         width = subtiles(64, tiling.cols, problem.out.itemsize)[0].width

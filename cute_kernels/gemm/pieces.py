@@ -89,3 +89,6 @@ MakeOperand: TypeAlias = Callable[[View, int, int], Any]
 
 MakeOutput: TypeAlias = Callable[[View, int, int], Output]
 """From the view, a tile's columns and an L2 policy."""
+
+MakePipeline: TypeAlias = Callable[[Any, Any, Any], Any]
+"""Hopper only: stands for `Pipeline.of`, where the operands do not advance together, a stage at a time."""

@@ -128,8 +128,8 @@ class Pipeline:
                 at = work.first_step + step * scheduler.slices
                 a_stage, b_stage = self.stage(cursor.stage)
                 full = self._acquire(cursor, a.nbytes + b.nbytes)
-                a_wait = _load(a, a_stage, at, full, width, a_wait, a_mask)
-                b_wait = _load(b, b_stage, at, full, b_sharers, b_wait, b_mask)
+                a_wait = load_in_turn(a, a_stage, at, full, width, a_wait, a_mask)
+                b_wait = load_in_turn(b, b_stage, at, full, b_sharers, b_wait, b_mask)
                 cursor = ring.next(cursor)
             unit += scheduler.clusters
             work = scheduler.work(unit)
@@ -177,7 +177,7 @@ def _panel(operand: Loaded, row: Int32, work: Work) -> Loads | _NoLoads:
 
 
 @cute.jit
-def _load(
+def load_in_turn(
     panel: Loads, stage: cute.Pointer, step: Int32, full: Credit, sharers: Int32, wait: Int32, mask: Int32
 ) -> Int32:
     """Blocks that need the same tile take turns to load it for all. `wait` counts the steps to this block's turn."""

@@ -5,7 +5,7 @@ from typing import Literal
 
 from cute_kernels.gemm.activation import GATED
 from cute_kernels.gemm.config import Tiling
-from cute_kernels.gemm.pieces import MakeOperand, MakeOutput
+from cute_kernels.gemm.pieces import MakeOperand, MakeOutput, MakePipeline
 from cute_kernels.indexing import ceil_div
 from primitives import View
 
@@ -82,6 +82,7 @@ class Problem:
     make_b: MakeOperand | None = None
     make_output: MakeOutput | None = None
     consumer: type | None = None
+    make_pipeline: MakePipeline | None = None
 
     @property
     def batch(self) -> tuple[int, ...]:
