@@ -4,6 +4,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
@@ -13,6 +14,8 @@ from cutlass.cutlass_dsl import CuTeDSL
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_inside_primitive = ContextVar("inside_primitive", default=False)
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,8 @@ def current_target() -> str:
 def primitive(targets: Targets) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Check the target at each call, and attribute the emitted instructions to the caller's source line.
 
-    Like the DSL's own operations, the result accepts `loc=` and `ip=`.
+    A primitive that another calls keeps the line of the outer call. Like the DSL's own operations, the result accepts
+    `loc=` and `ip=`.
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
@@ -64,8 +68,12 @@ def primitive(targets: Targets) -> Callable[[Callable[P, R]], Callable[P, R]]:
             if ir.Context.current is None:
                 raise RuntimeError(f"{name} was called outside a kernel; call it from a @cute.kernel function")
             targets.require(name)
-            with loc or contextlib.nullcontext(), ip or contextlib.nullcontext():
-                return function(*args, **kw)
+            loc, token = None if _inside_primitive.get() else loc, _inside_primitive.set(True)
+            try:
+                with loc or contextlib.nullcontext(), ip or contextlib.nullcontext():
+                    return function(*args, **kw)
+            finally:
+                _inside_primitive.reset(token)
 
         return dsl_user_op(located)
 
