@@ -16,6 +16,8 @@ from cutlass.experimental.cuda import tensor_map as dsl_maps
 
 from primitives import _atoms
 from primitives._define import SM90, primitive
+from primitives.drawing import Drawable, Picture
+from primitives.layouts import TileLayout
 from primitives.view import View
 
 _SWIZZLES = {0: "none", 32: "s32b", 64: "s64b", 128: "s128b"}
@@ -25,7 +27,7 @@ IM2COL_BITS = {3: 16, 4: 8, 5: 5}
 
 
 @dataclass(frozen=True, eq=False)
-class TensorMap:
+class TensorMap(Drawable):
     """A tensor map. Make one with `tiled` or `im2col`, and pass it to a kernel as an argument.
 
     Inside the kernel, `address`, `shape` and `strides` are gone; the type, box and swizzle remain, and the tile's
@@ -61,6 +63,17 @@ class TensorMap:
     def nbytes(self) -> int:
         """The bytes that one load credits to its barrier."""
         return math.prod(self.tile_shape) * self.dtype.width // 8
+
+    @property
+    def tile_layout(self) -> TileLayout:
+        """Where one copy puts each element, counting all outer dimensions as rows."""
+        return TileLayout(math.prod(self.tile_shape[1:]), self.tile_shape[0], self.dtype, self.swizzle)
+
+    def draw(self, coords: Sequence[int] | None = None, offsets: Sequence[int] | None = None) -> Picture:
+        """On the host: the copy at `coords`, by default the first, with an im2col map's filter `offsets`."""
+        from primitives.drawing import maps
+
+        return maps.draw(self, coords, offsets)
 
     @property
     def atom(self) -> cute.CopyAtom:

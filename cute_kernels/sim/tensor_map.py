@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cute_kernels.indexing import ceil_div
+from primitives.layouts import box_rows
+from primitives.layouts import swizzled as swizzled
 
 from .errors import Fault, Kind, UnsupportedError
 from .formats import TYPES, Type
@@ -27,11 +29,6 @@ _ELEMENT_TYPES = {
     "Int64": "s64",
     "Uint64": "u64",
 }
-
-
-def swizzled(chunks: np.ndarray, span: int) -> np.ndarray:
-    """Where the hardware puts 16-byte chunks of shared memory under a swizzle of `span` bytes."""
-    return chunks ^ (chunks >> 3 & span // CHUNK - 1) if span else chunks
 
 
 @lru_cache(maxsize=256)
@@ -110,8 +107,7 @@ class Map:
 
     def tiled(self, start: Sequence[int]) -> Box:
         self._check_use(len(start), im2col=False)
-        ranges = [np.arange(start[i], start[i] + self.box[i], self.steps[i]) for i in range(1, len(start))]
-        return self._box(start[0], [each.reshape(-1, *(1,) * axis) for axis, each in enumerate(ranges)])
+        return self._box(start[0], box_rows(self, start))
 
     def rows(self, start: Sequence[int]) -> Box:
         """A column and then the rows to gather or scatter."""
@@ -121,20 +117,12 @@ class Map:
         return self._box(start[0], [np.array(start[1:])])
 
     def im2col(self, start: Sequence[int], offsets: Sequence[int]) -> Box:
-        """Pixels walk the bounding box from `start`, and start again at its lower corner after each edge."""
         self._check_use(len(start), im2col=True)
-        moves, places = np.arange(self.box[1]), []
         for axis, (lower, upper) in enumerate(zip(*self.corners, strict=True), 1):
-            step, last = self.steps[axis], self.shape[axis] - 1 + upper
-            if not lower <= start[axis] <= last:
+            if not lower <= start[axis] <= (last := self.shape[axis] - 1 + upper):
                 message = f"coordinate {axis} is {start[axis]}, outside the map's bounding box of {lower} to {last}"
                 raise Fault(Kind.ILLEGAL_OPERAND, message)
-            beyond = moves - ((last - start[axis]) // step + 1)
-            laps, along = np.divmod(beyond, (last - lower) // step + 1)
-            place = np.where(beyond < 0, start[axis] + moves * step, lower + along * step)
-            places.append(place + (offsets[axis - 1] if offsets else 0))
-            moves = np.where(beyond < 0, 0, laps + 1)
-        return self._box(start[0], [*places, start[-1] + moves])
+        return self._box(start[0], box_rows(self, start, offsets))
 
     def _box(self, column: int, places: Sequence[np.ndarray]) -> Box:
         """The rows whose outer coordinates are `places`, broadcast together."""
