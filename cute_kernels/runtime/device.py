@@ -26,16 +26,8 @@ class Simulator(Protocol):
     arch: str
     sm_count: int
 
-    def run(
-        self,
-        ptx: str,
-        grid: Dim3,
-        block: Dim3,
-        args: Sequence[Any],
-        shared_bytes: int,
-        cluster: Dim3,
-        memory: Sequence[torch.Tensor],
-    ) -> Any: ...
+    def launch(self, launch: Any, ptx: str, tensors: Sequence[torch.Tensor]) -> None:
+        """Take a `Launch`, compiled to `ptx`, with the tensors that it is to run on."""
 
 
 simulator: ContextVar[Simulator | None] = ContextVar("simulator", default=None)

@@ -5,13 +5,16 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from cute_kernels.runtime import arguments
 from cute_kernels.runtime.compiler import Compiled, Program, compile_program
 from cute_kernels.runtime.device import Device, Dim3, device_of, simulator
+
+if TYPE_CHECKING:
+    from cute_kernels.listing import Listing
 
 Dims = int | Sequence[int]
 
@@ -82,6 +85,12 @@ class Launch:
         """Compile for `arch` (such as "sm_90a"), which needs no GPU, and return the PTX with source lines."""
         return compile_program(self.program, arch, simulated=True).ptx
 
+    def listing(self, arch: str) -> "Listing":
+        """Compile for `arch`, which needs no GPU, and give the PTX, SASS, registers and shared memory."""
+        from cute_kernels.listing import Listing
+
+        return Listing(self.program, arch, self.grid, self.cluster, self.shared_bytes)
+
     def prepare(self, device: Device) -> "Prepared":
         """Compile for `device`. The result runs on `self.tensors`, or on others with the same layouts."""
         if (self.shared_bytes or 0) > device.shared_bytes:
@@ -90,18 +99,21 @@ class Launch:
         if 0 in self.grid:
             return Prepared(compiled, lambda *_: None, None)
         if device.anchor is None:
-            return Prepared(compiled, partial(self._simulate, compiled.ptx, device), None)
+            return Prepared(compiled, partial(self._simulate, compiled.ptx), None)
         table = (ctypes.c_int64 * len(self._numbers))(*self._numbers)
         native = partial(compiled.function, device.anchor, ctypes.addressof(table))
         vars(native)["table"] = table  # It must live as long as its address does.
         return Prepared(compiled, lambda *tensors: native(*[tensor.data_ptr() for tensor in tensors]), native)
 
-    def _simulate(self, ptx: str, device: Device, *tensors: torch.Tensor) -> None:
+    def parameters(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        """The kernel's PTX parameters for a run on `tensors`, as the simulator takes them."""
+        *_, values = self.program.unpack(self._numbers, [tensor.data_ptr() for tensor in tensors])
+        return self.program.arguments.parameters(values)
+
+    def _simulate(self, ptx: str, *tensors: torch.Tensor) -> None:
         active = simulator.get()
         assert active is not None
-        grid, cluster, shared, values = self.program.unpack(self._numbers, [tensor.data_ptr() for tensor in tensors])
-        shared = shared if self.program.sized_shared else device.shared_bytes
-        active.run(ptx, grid, self.block, self.program.arguments.parameters(values), shared, cluster, tensors)
+        active.launch(self, ptx, tensors)
 
     def _check_shape(self) -> None:
         if not 1 <= math.prod(self.block) <= 1024:

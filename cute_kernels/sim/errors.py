@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 from enum import StrEnum
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .history import Timeline
 
 
 class Kind(StrEnum):
@@ -24,12 +28,16 @@ class Kind(StrEnum):
 
 
 class Finding(RuntimeError):
-    """A defect in the simulated kernel. `kind` is its class; the text says where it is and how to mend it."""
+    """A defect in the simulated kernel. `kind` is its class; the text says where it is and how to mend it.
 
-    def __init__(self, kind: Kind, message: str) -> None:
+    `timeline` has the events that led to it, and draws them.
+    """
+
+    def __init__(self, kind: Kind, message: str, timeline: Timeline | None = None) -> None:
         super().__init__(kind, message)
         self.kind = kind
         self.message = message
+        self.timeline = timeline
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.message}"

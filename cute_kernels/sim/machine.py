@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -11,6 +11,7 @@ import numpy as np
 from cute_kernels.indexing import round_up
 
 from .errors import Fault, Kind
+from .history import Action, History, Mark, Timeline
 from .memory import CHUNK, POISON, Buffer, check_alignment
 from .ordering import Ordering, Shadow
 from .special import unravel
@@ -83,6 +84,7 @@ class Wave(HasState):
         self.live = np.concatenate([team.alive.per_warp for team in self.teams])
         """How many threads of each warp have not exited."""
         self.exit_hooks: list[Callable[[], None]] = []
+        self.history = History()
         self.states = {}
 
     def _block(self, slot: int) -> Block:
@@ -146,6 +148,11 @@ class Wave(HasState):
             team.ready[0] = Strand(team, team.alive, registers)
             self.launch.runnable[team] = None
 
+    def timeline(self, finding: str = "", marks: Sequence[Mark] = ()) -> Timeline:
+        blocks, events = tuple(block.index for block in self.blocks), tuple(self.history.events)
+        warps, skipped = self.launch.padded_threads // WARP, self.history.count - len(events)
+        return Timeline(self.launch.program.name, blocks, warps, events, skipped, finding, tuple(marks))
+
     def dissolve(self) -> None:
         """Let go of the memory of a finished wave now; its reference cycles would hold it for a long time."""
         for name in ("shared", "local", "shadow"):
@@ -159,6 +166,9 @@ class Wave(HasState):
         """The threads `lanes` exit."""
         team.alive = team.alive.without(lanes)
         self.live[team.first_warp : team.first_warp + len(lanes.per_warp)] -= lanes.per_warp
+        gone = lanes.warps + team.first_warp
+        if warps := gone[self.live[gone] == 0].tolist():
+            self.history.note(Action.EXIT, warps)
         for hook in self.exit_hooks:
             hook()
         team.wake()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .errors import Fault, Finding, UnsupportedError
+from .history import Mark
 from .threads import WARP, T, Team
 
 
@@ -30,7 +31,10 @@ class Origin(NamedTuple):
     def locate(self, error: Fault | UnsupportedError) -> Exception:
         program = self.team.launch.program
         text = f"kernel {program.name}, {self.team.name(self.lane)}: {program.describe(self.site)}\n{error}"
-        return Finding(error.kind, text) if isinstance(error, Fault) else UnsupportedError(text)
+        if not isinstance(error, Fault):
+            return UnsupportedError(text)
+        mark = Mark((self.warp,), program.brief(self.site), str(error))
+        return Finding(error.kind, text, self.team.wave.timeline(error.kind, [mark]))
 
     def later(self, work: Callable[[], None]) -> None:
         """Do `work` at a random moment at which no thread can run."""

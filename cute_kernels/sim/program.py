@@ -12,6 +12,7 @@ from . import instructions  # noqa: F401  (registers the handlers)
 from .decoder import Decoder, Gate, Jump, Op, RegisterFile
 from .errors import Fault, Kind, ParseError, UnsupportedError
 from .formats import PRED
+from .history import notes
 from .parser import parse
 from .syntax import Kernel, Module
 from .threads import InFlight, Strand, blend
@@ -61,9 +62,16 @@ class Program:
         instruction = self.kernel.instructions[site]
         text = f"`{instruction.opcode}` (PTX line {instruction.line})"
         if instruction.source and (file := self.module.files.get(instruction.source[0])):
-            code = linecache.getline(file, instruction.source[1]).strip()
-            text += f" at {file}:{instruction.source[1]}" + (f": {code}" if code else "")
+            text += f" at {file}:{instruction.source[1]}" + (f": {code}" if (code := self.source_line(site)) else "")
         return text
+
+    def source_line(self, site: int) -> str:
+        """The text of the line that instruction number `site` was compiled from, if it is known."""
+        file, line = self.kernel.instructions[site].source or (-1, 0)
+        return linecache.getline(self.module.files.get(file, ""), line).strip()
+
+    def brief(self, site: int) -> str:
+        return self.source_line(site) or self.kernel.instructions[site].opcode
 
     def _decode(self, site: int) -> Decoder:
         decoder = Decoder(self.file, self.kernel.instructions, site)
@@ -125,6 +133,8 @@ class Program:
         if steps and isinstance(steps[0], Jump):
             self._branch(steps[0].target, *(guard or (None, True)))
             return
+        before, after = notes(decoder.instruction.opcode)
+        steps = [*before, *steps, *after]
         if watched := self.in_flight_slots.intersection(reads).difference(slot for slot, _ in decoder.carried):
             steps = [self._finished(sorted(watched)), *steps]
         if guard:

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from .errors import Fault, Finding, Kind, UnsupportedError
+from .history import Mark, Timeline
 from .launch import Launch
 from .machine import Wave
 from .origin import Origin
@@ -20,8 +21,8 @@ _BATCH_THREADS = 8192
 _REPORTED_WAITS = 12
 
 
-def run(launch: Launch) -> int:
-    """Run to the end, and return the number of instructions dispatched."""
+def run(launch: Launch) -> tuple[int, Timeline]:
+    """Run to the end. Returns the number of instructions dispatched, and the timeline of the first blocks."""
     with np.errstate(all="ignore"):
         return _Scheduler(launch).run()
 
@@ -38,8 +39,10 @@ class _Scheduler:
         self.wave_size = launch.cluster_size if launch.per_warpgroup else batch
         self.executed = 0
 
-    def run(self) -> int:
+    def run(self) -> tuple[int, Timeline]:
         launch = self.launch
+        self._admit()
+        (first,) = self.waves
         runnable, events, pick = launch.runnable, launch.events, launch.random.randrange
         while self.waves or self.started < self.total:
             if runnable:
@@ -59,7 +62,7 @@ class _Scheduler:
         while events:
             events.pop(pick(len(events)))()
         self._flush()
-        return self.executed
+        return self.executed, first.timeline()
 
     def _admit(self) -> bool:
         """Start the next wave, if there is one and the SMs have room for it."""
@@ -100,18 +103,22 @@ class _Scheduler:
             team.wake()
 
     def _deadlock(self, waiting: list[tuple[Team, int, Strand]]) -> Finding:
-        program, lines = self.launch.program, []
+        program, wave, lines, marks = self.launch.program, waiting[0][0].wave, [], []
         for team, pc, strand in waiting:
             segment = program.segments[pc]
             assert segment.gate is not None
             who = f"{team.name(strand.lanes.index[0])}"
             who += f" and {strand.lanes.count - 1} more" if strand.lanes.count > 1 else ""
-            lines.append(f"- {who}: {program.describe(segment.site)}\n  {segment.gate.explain(strand)}")
+            reason = segment.gate.explain(strand)
+            lines.append(f"- {who}: {program.describe(segment.site)}\n  {reason}")
+            if team.wave is wave:
+                marks.append(Mark(tuple(strand.warps.tolist()), program.brief(segment.site), reason))
         if len(lines) > _REPORTED_WAITS:
             lines[_REPORTED_WAITS:] = [f"- and {len(lines) - _REPORTED_WAITS} more groups of threads"]
         if self.started < self.total:
             lines.append(f"{self.total - self.started} blocks have not started.")
-        return Finding(Kind.DEADLOCK, "\n".join([f"no thread of kernel {program.name} can go on", *lines]))
+        message = "\n".join([f"no thread of kernel {program.name} can go on", *lines])
+        return Finding(Kind.DEADLOCK, message, wave.timeline(Kind.DEADLOCK, marks))
 
 
 def _run_team(team: Team) -> None:
@@ -188,4 +195,5 @@ def _exit(strand: Strand) -> None:
     try:
         team.wave.retire(team, strand.lanes)
     except Fault as fault:
-        raise Finding(fault.kind, f"kernel {team.launch.program.name}: {fault}") from None
+        timeline = team.wave.timeline(fault.kind, [Mark(tuple(strand.warps.tolist()), "the exit", str(fault))])
+        raise Finding(fault.kind, f"kernel {team.launch.program.name}: {fault}", timeline) from None

@@ -10,16 +10,18 @@ from typing import Any
 
 import torch
 
-from cute_kernels.runtime.device import simulator
+from cute_kernels.runtime.device import Device, simulator
+from primitives.drawing import Drawable, Picture
 
 from . import program, scheduler
+from .history import Timeline
 from .launch import DEFAULT_BUDGET, DEFAULT_SM_COUNT, Dim, Launch, Options
 
 Dims = int | Sequence[int]
 
 
 @dataclass(frozen=True)
-class LaunchRecord:
+class LaunchRecord(Drawable):
     """A simulated launch that ran to its end."""
 
     kernel: str
@@ -32,6 +34,11 @@ class LaunchRecord:
     output: str
     """What the kernel printed."""
     ptx: str = field(repr=False)
+    timeline: Timeline = field(repr=False)
+    """What the first cluster, or the first batch of simple blocks, did."""
+
+    def draw(self) -> Picture:
+        return self.timeline.draw()
 
 
 def run_ptx(
@@ -59,10 +66,10 @@ def run_ptx(
     launch = Launch(compiled, Options(sm_count, seed, checks, budget), grid, block, cluster, shared_bytes)
     mapped = [getattr(each, "source", None) for each in args]
     launch.bind(args, [*memory, *(each for each in mapped if isinstance(each, torch.Tensor))])
-    executed = scheduler.run(launch)
+    executed, timeline = scheduler.run(launch)
     launch.unbind()
     shape = launch.grid, launch.block, launch.cluster
-    return LaunchRecord(compiled.kernel.name, *shape, shared_bytes, executed, "".join(launch.output), ptx)
+    return LaunchRecord(compiled.kernel.name, *shape, shared_bytes, executed, "".join(launch.output), ptx, timeline)
 
 
 class Simulation:
@@ -90,6 +97,11 @@ class Simulation:
         record = run_ptx(ptx, grid, block, args, shared_bytes, cluster, memory=memory, **vars(self.options))
         self.launches.append(record)
         return record
+
+    def launch(self, launch: Any, ptx: str, tensors: Sequence[torch.Tensor]) -> None:
+        """Run a `cute_kernels.Launch`. One that takes its shared memory from the DSL's allocator gets all there is."""
+        shared = Device(self.arch, self.sm_count).shared_bytes if launch.shared_bytes is None else launch.shared_bytes
+        self.run(ptx, launch.grid, launch.block, launch.parameters(tensors), shared, launch.cluster, tensors)
 
 
 @contextmanager
