@@ -3,6 +3,7 @@
 `cute_kernels.testing.strategies` adds hypothesis strategies, and `cute_kernels.testing.fixtures` is a pytest plugin.
 """
 
+from cute_kernels.testing.backend import Backend
 from cute_kernels.testing.compare import (
     Reference,
     activated_reference,
@@ -14,6 +15,7 @@ from cute_kernels.testing.compare import (
 from cute_kernels.testing.data import Guarded, Layout, random_values, small_integers
 
 __all__ = [
+    "Backend",
     "Guarded",
     "Layout",
     "Reference",

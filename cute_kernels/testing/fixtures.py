@@ -6,33 +6,19 @@ case on the GPU (marked `gpu`) and one simulated case (marked `simulated`) for e
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import hypothesis
 import pytest
 import torch
 
-from cute_kernels.runtime.device import device_of
-from cute_kernels.sim import simulate
+from cute_kernels.testing.backend import Backend
 
 _MARKS = (
     "backends(*archs, gpu=True, simulated=True, **options): where a test that takes `backend` runs",
     "gpu: runs on a real GPU",
     "simulated: runs in the simulator",
 )
-
-
-@dataclass(frozen=True)
-class Backend:
-    """Where a test's kernels run: put its tensors on `device`."""
-
-    arch: str
-    simulated: bool
-
-    @property
-    def device(self) -> torch.device:
-        return torch.device("cpu" if self.simulated else "cuda")
 
 
 def fuzz(*, simulated: int = 5, gpu: int = 50, **strategies: Any) -> Callable[[Callable[..., None]], Any]:
@@ -79,16 +65,14 @@ def _request(node: Any) -> tuple[Sequence[str], dict[str, Any]]:
 
 
 def _gpu_case(archs: Sequence[str]) -> Any:
-    marks, arch = [pytest.mark.gpu], ""
+    backend, marks = Backend.of(*archs), [pytest.mark.gpu]
     if not torch.cuda.is_available():
         marks.append(pytest.mark.skip(reason="no CUDA GPU"))
-    else:
-        device = device_of(probe=torch.empty(0, device="cuda"))
-        arch = device.arch
-        # A target without a suffix stands for every later GPU too.
-        if not any(wanted == arch or (wanted[3:].isdigit() and int(wanted[3:]) <= device.sm) for wanted in archs):
-            marks.append(pytest.mark.skip(reason=f"needs {' or '.join(archs)} and the GPU is {arch}"))
-    return pytest.param(Backend(arch, False), id="gpu", marks=marks)
+    elif backend.simulated:
+        marks.append(
+            pytest.mark.skip(reason=f"needs {' or '.join(archs)} and the GPU is {torch.cuda.get_device_name()}")
+        )
+    return pytest.param(backend, id="gpu", marks=marks)
 
 
 @pytest.fixture(autouse=True)
@@ -99,5 +83,5 @@ def _simulation(request: pytest.FixtureRequest) -> Iterator[None]:
         yield
         return
     options = {name: value for name, value in _request(request.node)[1].items() if name not in ("gpu", "simulated")}
-    with simulate(backend.arch, **options):
+    with backend.active(**options):
         yield
