@@ -1,0 +1,1 @@
+"""Products over ragged groups of rows, whose bounds stay on the device."""

@@ -1,0 +1,58 @@
+"""`ck.grouped_gemm`, eagerly, with autograd, and under torch.compile."""
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_compiling
+
+from cute_kernels.gemm.activation import check_name
+from cute_kernels.gemm.api import _autocast as autocast
+from cute_kernels.gemm.config import GemmConfig
+from cute_kernels.gemm.grouped import call, operators
+from cute_kernels.gemm.grouped.call import Operands
+from cute_kernels.gemm.operators import needs_sums
+from cute_kernels.gemm.traced import Function, is_traced
+from cute_kernels.gemm.user_function import text_of
+from cute_kernels.runtime import checks
+
+
+def grouped_gemm(
+    a: Tensor,
+    b: Tensor,
+    offsets: Tensor,
+    *,
+    index: Tensor | None = None,
+    bias: Tensor | None = None,
+    activation: str | Function | None = None,
+    out_dtype: torch.dtype | None = None,
+    config: GemmConfig | None = None,
+) -> Tensor:
+    """`activation(a[rows] @ b[g] + bias[g])` for the rows of each group `g`, in float32 and rounded once.
+
+    `a` is [T, K] and `b` [G, K, N], both bfloat16 or both float16, in any layout. `offsets` is a vector of int32 or
+    int64 on their device, with the row at which each group ends; the host never reads it. Groups have any size, and
+    rows of the result after the last offset are zeros. With `index`, row `t` is `a[index[t]]`, or zeros if there is no
+    such row. `bias` is [G, N]. `activation` and `out_dtype` are as for `ck.gemm`.
+
+    With `a` [M, T] and `b` [T, N], the groups cut the sum and the result is [G, M, N].
+
+    The call follows autocast, and has a backward pass unless `activation` is a function.
+    """
+    if activation is not None and callable(activation):
+        activation = text_of(activation)
+    if _is_any_autocast_enabled():
+        a, b = autocast(a), autocast(b)
+    x = Operands(a, b, offsets, index, bias)
+    tracked = is_grad_enabled() and any([isinstance(tensor, Tensor) and tensor.requires_grad for tensor in x])
+    if not is_compiling():
+        if not tracked:
+            return call.run(x, activation, out_dtype, config)
+        call.check(x, activation, out_dtype)
+    check_name(activation, gated=True)
+    call.check_config(config)
+    if activation is not None and is_traced(activation):
+        checks.refuse_gradients("ck.grouped_gemm with a function as activation", a=a, b=b, bias=bias)
+    arguments = (*x, activation, out_dtype, None if config is None else config.to_numbers())
+    if tracked and needs_sums(activation, None):
+        return operators.grouped_gemm_and_sums(*arguments)[0]
+    return operators.grouped_gemm(*arguments)

@@ -1,0 +1,92 @@
+"""Decide, once for each set of layouts, which launches compute a grouped product."""
+
+from dataclasses import replace
+from functools import partial
+
+from cutlass import Float32
+
+from cute_kernels.gemm import architectures, pointwise
+from cute_kernels.gemm.config import GemmConfig
+from cute_kernels.gemm.global_sum import GlobalSum
+from cute_kernels.gemm.grouped import choice
+from cute_kernels.gemm.grouped.consumer import NarrowingConsumer
+from cute_kernels.gemm.grouped.operands import GatheredChunks, GroupRows, GroupTerms
+from cute_kernels.gemm.grouped.output import GroupOutput
+from cute_kernels.gemm.grouped.scheduler import GroupScheduler, RowScheduler, SumScheduler
+from cute_kernels.gemm.hopper_consumer import Consumer
+from cute_kernels.gemm.plan import Planner
+from cute_kernels.gemm.problem import Problem, halves, tma_can_load
+from cute_kernels.gemm.shared_memory import fit_stages
+from cute_kernels.indexing import round_up
+from cute_kernels.movement import copies
+from cute_kernels.runtime.launch import Placeholder
+from primitives import View
+
+
+class GroupedPlanner(Planner):
+    """The first argument of its sequence must be the result, whose address stands in for that of an empty operand."""
+
+    def add_rows(self, problem: Problem, offsets: View, index: View | None) -> None:
+        """Groups of rows: `b` is [G, N, K], `out` [T, N], and `a` [T, K] or the matrix whose rows `index` names."""
+        rows, (count, n, _), empty = problem.out.shape[0], problem.b.shape, 0 in problem.a.shape
+        if count == 0:
+            out = problem.out.restride((1, *problem.out.shape), (0, *problem.out.strides))
+            a, b = (out.restride((1, size, 0), (0, 1, 1)) for size in problem.out.shape)
+            self.add(Problem(a, b, out))
+            return
+        if empty:
+            a, b, index = _untouched(problem.a, rows), _untouched(problem.b, count, n), None
+        else:
+            a, (b,) = self._in_rows(problem.a), self.loadable(problem.b)
+        make_a = GroupRows.of if index is None else partial(GatheredChunks.operand, source=a, index=index)
+        problem = replace(problem, a=a.restride((rows, a.shape[1]), a.strides), b=b, make_a=make_a)
+        if problem.gated and not all(map(tma_can_load, halves(b, -2))):
+            problem = self._before_gate(problem)
+        config = self.config or choice.for_rows(problem, self.device, gathered=index is not None)
+        if problem.gated and not choice.fuses_gates(config.tiling):
+            problem = self._before_gate(problem)
+        swap = config.tiling.swap
+        scheduler = RowScheduler.over(problem, offsets, config, self.device.sm_count, first_step=int(empty))
+        consumer = NarrowingConsumer if swap else Consumer
+        problem = replace(problem, make_output=partial(GroupOutput.of, swap=swap), consumer=consumer)
+        self._launch(problem.swapped() if swap else problem, config, scheduler)
+
+    def add_sums(self, a: View, b: View, out: View, offsets: View) -> None:
+        """Groups along K: `a` is [T, M], `b` [T, N] and `out` [G, M, N]."""
+
+        def batched(x: View) -> View:
+            stored = self._in_rows(x) if x.shape[0] else _untouched(x, 1, pitch=round_up(x.shape[1], 8))
+            return stored.restride((out.shape[0], x.shape[1], x.shape[0]), (0, 1, stored.strides[0]))
+
+        problem = Problem(batched(a), batched(b), out, make_a=GroupTerms.of, make_b=GroupTerms.of, consumer=Consumer)
+        config = self.config or choice.for_sums(problem, self.device)
+        if config.tiling.swap:
+            raise ValueError(f"config is {config}, and groups along K are never swapped; pass swap=False")
+        self._launch(problem, config, SumScheduler.over(problem, offsets, config, self.device.sm_count))
+
+    def _launch(self, problem: Problem, config: GemmConfig, scheduler: GroupScheduler) -> None:
+        room = choice.room_for_stages(config.tiling, problem.out.itemsize, scheduler.groups.count)
+        config, whole = replace(config, stages=fit_stages(config, room)), GlobalSum.of(Placeholder(), 1)
+        self.products.insert(0, architectures.launch(problem, config, self.device, scheduler, whole))
+
+    def _before_gate(self, problem: Problem) -> Problem:
+        """The product that gives the sums, which a later kernel gates."""
+        sums = self.workspace(problem.sizes[:2], Float32)
+        self.products.append(pointwise.launch(pointwise.Formula(problem.activation), [sums], problem.out))
+        return replace(problem, out=sums, activation=None)
+
+    def _in_rows(self, view: View) -> View:
+        """The matrix, or a copy of it, in contiguous rows on 16-byte boundaries. A box can start at any such row."""
+        (rows, length), unit = view.shape, 16 // view.itemsize
+        pitch = view.strides[0] if rows > 1 else round_up(length, unit)
+        if view.address % 16 == 0 and (length == 1 or view.strides[1] == 1) and pitch and pitch % unit == 0:
+            return view.restride(view.shape, (pitch, 1))
+        padded = self.workspace((rows, round_up(length, 8 * unit if length > 256 else unit)), view.dtype)
+        copy = padded.restride(view.shape, padded.strides)
+        self.copies += copies.copy(view, copy, self.device)
+        return copy
+
+
+def _untouched(like: View, *outer: int, pitch: int = 16) -> View:
+    """An operand in no memory at all, for loads that lie wholly outside it and so give zeros."""
+    return View(0, like.dtype, (*outer, pitch), (*[0] * (len(outer) - 1), pitch, 1), Placeholder())
