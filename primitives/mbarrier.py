@@ -87,6 +87,15 @@ def wait(barrier: Memory, parity: Int, *, across_cluster: bool = False, name: st
     debug.require(Int32(done) == 1, message, address & 0xFFFFFF, Int32(parity))
 
 
+@primitive(SM80)
+def test(barrier: Memory, parity: Int) -> Boolean:
+    """`mbarrier.test_wait.parity` (sm_80+): whether `wait` would return at once. Any thread calls it."""
+    check_range("parity", parity, 0, 1)
+    text = "mbarrier.test_wait.parity.shared::cta.b64 $p, [$at], $parity;"
+    address = shared_address("barrier", barrier, BYTES)
+    return Boolean(asm(text, p=Out(Boolean), at=address, parity=int32(parity))[0])
+
+
 def _locate(barrier: Memory | Remote) -> tuple[str, Int32]:
     if isinstance(barrier, Remote):
         return "cluster", remote_address("barrier", barrier, BYTES)

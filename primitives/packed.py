@@ -11,8 +11,8 @@ import cutlass.cute as cute
 from cutlass import BFloat16, Float32, Int32, Numeric
 
 from primitives._asm import Out, asm
-from primitives._define import SM75, SM100, primitive
-from primitives._operands import Fragment, floats, from_registers
+from primitives._define import SM75, SM90, SM100, primitive
+from primitives._operands import Fragment, floats, from_registers, registers
 
 
 @primitive(SM75)
@@ -37,6 +37,29 @@ def fma(a: Fragment, b: Fragment, c: Fragment) -> cute.TensorSSA:
 def neg(a: Fragment) -> cute.TensorSSA:
     """`mul.rn.f32x2` by -1 (sm_100+, else scalar): `-a`. The bits of a NaN may change."""
     return _pairwise("mul", a=a, b=[Float32(-1)] * len(floats("a", a)))
+
+
+@primitive(SM90)
+def scale_e4m3(values: Fragment, scale: BFloat16) -> cute.TensorSSA:
+    """`cvt.f16x2.e4m3x2` and `mul.bf16x2` (sm_90+): e4m3 values, four to a register, times `scale`, as BFloat16.
+
+    The product is rounded once, and NaN stays NaN.
+    """
+    if not isinstance(scale, BFloat16):
+        raise TypeError(f"scale is a {type(scale).__name__}; convert it to BFloat16")
+    (scales,) = registers("scale", cute.full((2,), scale, BFloat16))
+    # An e4m3 value is exact in bfloat16, so the high half of its float32 will do, which is quicker than rounding.
+    text = (
+        "{\n.reg .b16 low, high;\n.reg .b32 pair, x, y;\nmov.b32 {low, high}, $word;\n"
+        "cvt.rn.f16x2.e4m3x2 pair, HALF;\nmov.b32 {low, high}, pair;\ncvt.f32.f16 x, low;\ncvt.f32.f16 y, high;\n"
+        "prmt.b32 pair, x, y, 0x7632;\nmul.rn.bf16x2 $d, pair, $scales;\n}"
+    )
+    pairs = [
+        asm(text.replace("HALF", half), d=Out(Int32), word=word, scales=scales, pure=True)[0]
+        for word in registers("values", values)
+        for half in ("low", "high")
+    ]
+    return from_registers(pairs, BFloat16)
 
 
 @primitive(SM75)

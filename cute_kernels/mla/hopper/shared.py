@@ -1,0 +1,230 @@
+"""The block's shared memory: the stages, what the warpgroups tell each other of them, and the queue of pieces.
+
+A stage is nine swizzled panels of 64 rows by 64 columns, which hold a tile's queries or a block of keys. Once the keys
+are scored, their weights replace the last panel, and after a piece's last block its output replaces the other eight.
+
+Three stages do not quite fit. So a stage has a *body* of seven panels, of which there are three, and a *tail* of two,
+of which there are two. The tail is scored last and summed first.
+"""
+
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Constexpr, Float32, Int32, Numeric
+
+from cute_kernels.mla.problem import BLOCK, VALUE_WIDTH
+from cute_kernels.mla.tiles import ROWS, SPAN, Place
+from primitives import mbarrier, smem, threads
+from primitives.ring import Cursor, Ring
+
+ROW_BYTES = 2 * SPAN
+PANEL_BYTES = ROWS * ROW_BYTES
+ROPE = VALUE_WIDTH // SPAN
+"""The panel of a key's columns that are no part of its value."""
+BODY, TAIL = (0, 1, 2, 3, 4, 5, ROPE), (6, 7)
+HELD = 6
+"""The panels of the queries that the scorers hold in registers."""
+BODIES, TAILS = 3, 2
+WARPS = 4
+"""Those of a warpgroup."""
+
+_QUEUED = 4
+_TAIL_RING, _SCORED, _QUEUE_RING, _QUEUE, _NOTES = 64, 96, 128, 256, 512
+_NOTE_BYTES = 3 * 256 + 64
+_QUERIES = 3072
+_TAILS = _QUERIES + (ROPE + 1 - HELD) * PANEL_BYTES
+_BODIES = _TAILS + TAILS * len(TAIL) * PANEL_BYTES
+NBYTES = _BODIES + BODIES * len(BODY) * PANEL_BYTES
+
+
+def query_panel(number: int) -> cute.Pointer:
+    """A panel of the queries from `HELD` on."""
+    return smem.dynamic(_QUERIES + (number - HELD) * PANEL_BYTES)
+
+
+def thread_in_group() -> Int32:
+    return cute.arch.thread_idx()[0] & 127
+
+
+def swizzled(panel: cute.Pointer, row: Int32, unit: Int32 | int) -> cute.Pointer:
+    """One of the eight 16-byte units of a panel's row."""
+    return smem.element(panel, 8 * row + (unit ^ (row & 7)), 16)
+
+
+def fragment_row(panel: cute.Pointer, step: int) -> cute.Pointer:
+    """What this thread names in a matrix load or store of its warp's 16 rows, and of 16 columns from `16 * step` on."""
+    thread = thread_in_group()
+    return swizzled(panel, (thread >> 5) * 16 + (thread & 15), 2 * step + (thread >> 4 & 1))
+
+
+@dataclass(frozen=True)
+class Section:
+    """The body or the tail of a stage."""
+
+    cursor: Cursor
+    is_body: Constexpr[bool]
+
+    @property
+    def ring(self) -> Ring:
+        return Ring.at(smem.dynamic(), BODIES) if self.is_body else Ring.at(smem.dynamic(_TAIL_RING), TAILS)
+
+    @property
+    def full(self) -> cute.Pointer:
+        return self.ring.full(self.cursor.stage)
+
+    @property
+    def start(self) -> cute.Pointer:
+        first, panels = (_BODIES, BODY) if self.is_body else (_TAILS, TAIL)
+        return smem.element(smem.dynamic(first), self.cursor.stage, len(panels) * PANEL_BYTES)
+
+    def panels(self, width: int) -> list[tuple[int, int]]:
+        """Its panels among the first `width`, each with its byte offset from `start`."""
+        return [(panel, i * PANEL_BYTES) for i, panel in enumerate(BODY if self.is_body else TAIL) if panel < width]
+
+    def next(self) -> "Section":
+        return Section(self.ring.next(self.cursor), self.is_body)
+
+    def wait_empty(self) -> None:
+        self.ring.wait_empty(self.cursor)
+
+    def wait_full(self) -> None:
+        self.ring.wait_full(self.cursor)
+
+    def release(self, sharers: int, times: Int32 | int = 1) -> None:
+        """A whole warp: count `times` towards the next fill, in each block that takes part in it."""
+        lane = threads.lane_index()
+        self.ring.release(self.cursor.stage, block=lane & 1 if sharers > 1 else None, when=lane < times * sharers)
+
+
+@dataclass(frozen=True)
+class Stage:
+    body_at: Cursor
+    tail_at: Cursor
+
+    @staticmethod
+    def first() -> "Stage":
+        return Stage(Ring.start(), Ring.start())
+
+    def next(self) -> "Stage":
+        return Stage(self.body.next().cursor, self.tail.next().cursor)
+
+    @property
+    def body(self) -> Section:
+        return Section(self.body_at, True)
+
+    @property
+    def tail(self) -> Section:
+        return Section(self.tail_at, False)
+
+    @property
+    def sections(self) -> tuple[Section, Section]:
+        return self.body, self.tail
+
+    @property
+    def rope(self) -> cute.Pointer:
+        """The last panel of the keys, and then the weights."""
+        return self.body.start + BODY.index(ROPE) * PANEL_BYTES
+
+    @property
+    def scored(self) -> cute.Pointer:
+        """The barrier whose phase ends when the weights and factors are written."""
+        return mbarrier.at(smem.dynamic(_SCORED)) + self.body_at.stage
+
+    @property
+    def positions(self) -> cute.Tensor:
+        """From the loaders: each key's position, or `NOWHERE`."""
+        return self._note(0, Int32, BLOCK)
+
+    @property
+    def masked(self) -> cute.Tensor:
+        """From each warp of loaders: whether some query does not attend to one of its keys."""
+        return self._note(768, Int32, WARPS)
+
+    @property
+    def factors(self) -> cute.Tensor:
+        """From the scorers: what this thread's two rows of sums are multiplied by before this block is added."""
+        return self._note(256, Float32, 2, thread_in_group() >> 2)
+
+    @property
+    def normalisers(self) -> cute.Tensor:
+        """From the scorers, with a piece's last block: what they are multiplied by in the end."""
+        return self._note(512, Float32, 2, thread_in_group() >> 2)
+
+    def _note(self, offset: int, dtype: type[Numeric], count: int, index: Int32 | int = 0) -> cute.Tensor:
+        start = smem.element(smem.dynamic(_NOTES + offset), self.body_at.stage, _NOTE_BYTES)
+        return smem.tensor(smem.element(start, index, 4 * count), dtype, (count,), (1,))
+
+
+@dataclass(frozen=True)
+class Queued:
+    """The `number`-th piece of the block, as the loaders pass it on. One without blocks is the end.
+
+    It is read from shared memory at each use, since the warpgroups that read it have no registers to spare.
+    """
+
+    number: Int32
+
+    @staticmethod
+    def ring() -> Ring:
+        return Ring.at(smem.dynamic(_QUEUE_RING), _QUEUED)
+
+    @property
+    def cursor(self) -> Cursor:
+        return Cursor(self.number & (_QUEUED - 1), self.number >> (_QUEUED.bit_length() - 1) & 1)
+
+    @property
+    def tile(self) -> Place:
+        return Place(*(self._fields[i] for i in range(4)))
+
+    @property
+    def slot(self) -> Int32:
+        return self._fields[4]
+
+    @property
+    def visible(self) -> Int32:
+        """The keys that the tile's first token sees."""
+        return self._fields[5]
+
+    @cute.jit
+    def put(self, tile: Place, slot: Int32, visible: Int32, blocks: Int32) -> None:
+        """The warpgroup of loaders."""
+        if thread_in_group() == 0:
+            self.ring().wait_empty(self.cursor)
+            self._write(*tile.index, slot, visible, blocks)
+            mbarrier.arrive(self.ring().full(self.cursor.stage))
+        threads.sync_warp()
+
+    def wait(self) -> Int32:
+        """Whole warps: wait for the piece, and return its number of blocks."""
+        self.ring().wait_full(self.cursor)
+        return threads.shuffle(self._fields[6], 0)
+
+    def done(self) -> "Queued":
+        """Whole warps: give the entry back, and return the next."""
+        threads.sync_warp()
+        self.ring().release(self.cursor.stage, when=threads.lane_index() == 0)
+        return Queued(self.number + 1)
+
+    @property
+    def _fields(self) -> cute.Tensor:
+        return smem.tensor(smem.element(smem.dynamic(_QUEUE), self.cursor.stage, 32), Int32, (8,), (1,))
+
+    def _write(self, *numbers: Int32) -> None:
+        for i, number in enumerate(numbers):
+            self._fields[i] = number
+
+
+@cute.jit
+def set_up(fills: Constexpr[int], sharers: Constexpr[int]) -> None:
+    """A whole warp. A section is released by the eight warps that sum, and a piece also by the four that score."""
+    lane = threads.lane_index()
+    stage = Stage(Cursor(lane, Int32(0)), Cursor(lane, Int32(0)))
+    for i in cutlass.range_constexpr(2):
+        if lane < stage.sections[i].ring.stages:
+            stage.sections[i].ring.init_stage(lane, releases=2 * WARPS * sharers, fills=fills)
+    if lane < BODIES:
+        mbarrier.init(stage.scored, WARPS)
+    if lane < _QUEUED:
+        Queued.ring().init_stage(lane, releases=3 * WARPS)
+    mbarrier.fence_init()

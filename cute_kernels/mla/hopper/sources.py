@@ -1,0 +1,250 @@
+"""The three ways in which a warp of loaders puts its 16 keys of a block into a stage. A missing key becomes zeros.
+
+In a cluster, each block fetches half of the keys and writes them to both.
+"""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import BFloat16, Constexpr, Float32, Int32, Int64
+
+from cute_kernels.mla.hopper.shared import ROPE, ROW_BYTES, WARPS, Section, Stage, swizzled
+from cute_kernels.mla.hopper.tune import T
+from cute_kernels.mla.keys import NOWHERE, RUN, Indexed, Paged, Run
+from cute_kernels.mla.problem import BLOCK, QUANTISED_BYTES, ROPE_OFFSET, SCALE_GROUP, SCALES_OFFSET
+from cute_kernels.mla.tiles import SPAN, Place
+from primitives import bulk, cache, cluster, cp_async, mbarrier, memory, packed, smem, threads, tma
+
+Entry: TypeAlias = Int32 | Int64
+
+
+def _policy() -> int | None:
+    return [None, cache.EVICT_FIRST, cache.EVICT_LAST][T.policy]
+
+
+@dataclass(frozen=True)
+class Load:
+    """A warp's keys from `position` on, of which those before `end` exist. All queries see those before `visible`."""
+
+    stage: Stage
+    warp: Int32
+    tile: Place
+    position: Int32
+    end: Int32
+    visible: Int32
+    panels: Constexpr[int]
+    sharers: Constexpr[int]
+
+    @property
+    def own_keys(self) -> int:
+        """How many of the warp's keys this block gathers."""
+        return RUN // self.sharers
+
+    @property
+    def first_own(self) -> Int32 | int:
+        return cluster.rank() * self.own_keys if self.sharers > 1 else 0
+
+    def describe(self, position: Int32) -> None:
+        """Wait for the stage's body, and tell the scorers the position of each lane's key."""
+        self.stage.body.wait_empty()
+        self.stage.positions[self.warp * RUN + _key()] = position
+        self.stage.masked[self.warp] = Int32(cute.arch.vote_any_sync(position >= self.visible))
+
+    def slots(self, keys: Indexed, entry: Entry) -> Int32:
+        """Describe keys that are named one by one, and return the slot of each lane's."""
+        position = self.position + _key()
+        slot = keys.slot(entry, position, self.end)
+        self.describe(Int32(cutlass.select_(slot < 0, NOWHERE, position)))
+        return slot
+
+    @cute.jit
+    def finish(self, section: Section) -> None:
+        """Arrive for the warp's own writes, and expect the keys that the other block gathers."""
+        threads.sync_warp()
+        if threads.elect():
+            if cutlass.const_expr(self.sharers > 1):
+                mbarrier.arrive_expect(section.full, self.own_keys * len(section.panels(self.panels)) * ROW_BYTES)
+            else:
+                mbarrier.arrive(section.full)
+
+
+def _key() -> Int32:
+    """The one of its warp's keys that a lane looks up."""
+    return threads.lane_index() & (RUN - 1)
+
+
+@dataclass(frozen=True)
+class Pages:
+    """A paged cache, through TMA."""
+
+    keys: Paged
+
+    def fills(self, sharers: int) -> int:
+        return WARPS
+
+    def prefetch_map(self) -> None:
+        tma.prefetch_map(self.keys.map)
+
+    def fetch(self, tile: Place, position: Int32, end: Int32) -> Entry:
+        return self.keys.fetch(tile, position, end)
+
+    def load(self, load: Load, entry: Entry, following: Entry) -> None:
+        run = self.keys.run(entry, load.tile, load.position, load.end)
+        load.describe(run.position(_key()))
+        self._copy(load, run, load.stage.body)
+        load.stage.tail.wait_empty()
+        self._copy(load, run, load.stage.tail)
+
+    @cute.jit
+    def _copy(self, load: Load, run: Run, section: Section) -> None:
+        panels, rows = section.panels(load.panels), smem.element(section.start, load.warp, RUN * ROW_BYTES)
+        threads.sync_warp()
+        if threads.elect():
+            mbarrier.arrive_expect(section.full, len(panels) * self.keys.map.nbytes)
+            if load.sharers == 1 or (load.warp & 1) == cluster.rank():
+                for panel, offset in panels:
+                    at, everyone = (panel * SPAN, *run.coordinates), 3 if load.sharers > 1 else None
+                    tma.load(rows + offset, self.keys.map, at, section.full, multicast=everyone, policy=_policy())
+
+
+@dataclass(frozen=True)
+class _OneByOne:
+    keys: Indexed
+
+    def prefetch_map(self) -> None:
+        pass
+
+    def fetch(self, tile: Place, position: Int32, end: Int32) -> Entry:
+        return self.keys.fetch(tile, position + _key(), end)
+
+
+@dataclass(frozen=True)
+class Gathered(_OneByOne):
+    """16-bit keys, through `cp.async` with eight lanes to a key. A bulk copy passes them on to the other block."""
+
+    def fills(self, sharers: int) -> int:
+        return WARPS + (32 * WARPS if sharers == 1 else 0)
+
+    def load(self, load: Load, entry: Entry, following: Entry) -> None:
+        slots = load.slots(self.keys, entry)
+        self._copy(load, slots, load.stage.body)
+        load.stage.tail.wait_empty()
+        self._copy(load, slots, load.stage.tail)
+
+    def _copy(self, load: Load, slots: Int32, section: Section) -> None:
+        lane = threads.lane_index()
+        for first in range(0, load.own_keys, 4):
+            key = load.first_own + first + (lane >> 3)
+            slot = threads.shuffle(slots, key)
+            source, valid = self.keys.address(slot, 16 * (lane & 7)), Int32(cutlass.select_(slot < 0, 0, 16))
+            target = swizzled(section.start, load.warp * RUN + key, lane & 7)
+            for panel, offset in section.panels(load.panels):
+                cp_async.copy(target + offset, source + panel * ROW_BYTES, valid=valid, policy=_policy())
+        if load.sharers == 1:
+            cp_async.arrive(section.full)
+            load.finish(section)
+        else:
+            self._pass_on(load, section)
+
+    @cute.jit
+    def _pass_on(self, load: Load, section: Section) -> None:
+        cp_async.commit()
+        cp_async.wait()
+        tma.store_fence()
+        load.finish(section)
+        if threads.elect():
+            rows = smem.element(section.start, load.warp * RUN + load.first_own, ROW_BYTES)
+            for _, offset in section.panels(load.panels):
+                nbytes, barrier = load.own_keys * ROW_BYTES, cluster.peer(section.full)
+                bulk.copy(cluster.peer(rows + offset), rows + offset, nbytes, barrier=barrier)
+
+
+@dataclass(frozen=True)
+class Quantised(_OneByOne):
+    """fp8 keys, with four lanes to a key. Each lane copies 16 values to where half of them belong, and widens them.
+
+    So the bytes on their way take neither registers nor shared memory of their own.
+    """
+
+    def fills(self, sharers: int) -> int:
+        return WARPS
+
+    def load(self, load: Load, entry: Entry, following: Entry) -> None:
+        slots, (body, tail) = load.slots(self.keys, entry), load.stage.sections
+        keys = [load.first_own + first + (threads.lane_index() >> 2) for first in range(0, load.own_keys, 8)]
+        scales = [self._scale(threads.shuffle(slots, key)) for key in keys]
+        self._copy(load, slots, keys, body)
+        if T.prefetch:
+            self._prefetch(load, following)
+        tail.wait_empty()
+        self._copy(load, slots, keys, tail)
+        for pending, section in ((1, body), (0, tail)):
+            cp_async.wait(pending)
+            for key, scale in zip(keys, scales, strict=True):
+                _widen(load, section, key, scale)
+            tma.store_fence()
+            load.finish(section)
+
+    def _scale(self, slot: Int32) -> Float32:
+        """One of a key's four scales."""
+        scales = cute.recast_ptr(self.keys.address(slot, SCALES_OFFSET), dtype=Float32)
+        return memory.load_if(slot >= 0, scales + (threads.lane_index() & 3))[0]
+
+    def _copy(self, load: Load, slots: Int32, keys: list[Int32], section: Section) -> None:
+        quarter = threads.lane_index() & 3
+        for key in keys:
+            slot, units = threads.shuffle(slots, key), _units(load, section, key)
+            valid, values = Int32(cutlass.select_(slot < 0, 0, 16)), self.keys.address(slot, 16 * quarter)
+            for panel, offset in section.panels(ROPE):
+                cp_async.copy(units[0] + offset, values + panel * SPAN, valid=valid, l2_fetch=0)
+            for half, unit in enumerate(_rope_units(load, section, key)):
+                rope = self.keys.address(slot, 32 * quarter) + (ROPE_OFFSET + 16 * half)
+                cp_async.copy(unit, rope, valid=valid, l2_fetch=0)
+        cp_async.commit()
+
+    @cute.jit
+    def _prefetch(self, load: Load, following: Entry) -> None:
+        """Bring the next block's keys into L2, since nothing else overlaps their latency."""
+        slot, lane = self.keys.slot(following, load.position + BLOCK + _key(), load.end), threads.lane_index()
+        if (slot >= 0) & (lane >= load.first_own) & (lane < load.first_own + load.own_keys):
+            bulk.prefetch(self.keys.address(slot), QUANTISED_BYTES)
+
+
+def _units(load: Load, section: Section, key: Int32) -> list[cute.Pointer]:
+    """This lane's two units of a key in the section's first panel."""
+    quarter = threads.lane_index() & 3
+    return [swizzled(section.start, load.warp * RUN + key, 2 * quarter + half) for half in range(2)]
+
+
+def _rope_units(load: Load, section: Section, key: Int32) -> list[cute.Pointer]:
+    offsets = [offset for panel, offset in section.panels(load.panels) if panel == ROPE]
+    return [unit + offset for offset in offsets for unit in _units(load, section, key)]
+
+
+def _widen(load: Load, section: Section, key: Int32, scales: Float32) -> None:
+    """Each panel's bytes are read before the panel before it is written, so that the two overlap."""
+    units, quad, panels = _units(load, section, key), threads.lane_index() & 28, section.panels(ROPE)
+    ahead = _vector(units[0]).load()
+    for i, (panel, offset) in enumerate(panels):
+        if panel * SPAN % SCALE_GROUP == 0:
+            scale = threads.shuffle(scales, quad + panel * SPAN // SCALE_GROUP).to(BFloat16)
+        words = ahead
+        if i + 1 < len(panels):
+            ahead = _vector(units[0] + panels[i + 1][1]).load()
+        for half, unit in enumerate(units):
+            values = packed.scale_e4m3([words[2 * half], words[2 * half + 1]], scale)
+            _vector(unit + offset, BFloat16).store(values)
+            if load.sharers > 1:
+                cluster.store_async(cluster.peer(unit + offset), values, cluster.peer(section.full))
+    if load.sharers > 1:
+        for unit in _rope_units(load, section, key):
+            cluster.store_async(cluster.peer(unit), _vector(unit).load(), cluster.peer(section.full))
+
+
+def _vector(unit: cute.Pointer, dtype: type[cutlass.Numeric] = Int32) -> cute.Tensor:
+    return smem.tensor(unit, dtype, (128 // dtype.width,), (1,))
+
+
+Source = Pages | Gathered | Quantised

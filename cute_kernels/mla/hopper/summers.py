@@ -1,0 +1,94 @@
+"""The two warpgroups that each sum 256 columns of the weighted values, and store them at the end of a piece."""
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Float32, Int32
+
+from cute_kernels.mla.hopper.attention import Attention
+from cute_kernels.mla.hopper.shared import PANEL_BYTES, TAIL, Queued, Stage, fragment_row
+from cute_kernels.mla.problem import BLOCK
+from cute_kernels.mla.tiles import ROWS, SPAN
+from primitives import matrix, mbarrier, smem, threads, tma, wgmma
+
+_BODY_PANELS = TAIL[0] // 2
+_FIRST_BARRIER = 2
+
+Sums = tuple[cute.Tensor, cute.Tensor]
+"""Those of a warpgroup's panel of the tail, and of its three of the body."""
+
+
+@cute.jit
+def add_up(attention: Attention, half: Int32) -> None:
+    stage, queued = Stage.first(), Queued(Int32(0))
+    blocks = queued.wait()
+    while blocks > 0:
+        sums = (_zeros(1), _zeros(_BODY_PANELS))
+        for left in cutlass.range(blocks, 0, -1, unroll=1):
+            stage = stage.next()
+            _add_block(attention, sums, stage, half, releases=Int32(left > 1))
+        _store(attention, sums, stage, queued, half)
+        stage, queued = stage.next(), queued.done()
+        blocks = queued.wait()
+
+
+def _zeros(panels: int) -> cute.Tensor:
+    sums = cute.make_rmem_tensor(panels * SPAN // 2, Float32)
+    sums.fill(0)
+    return sums
+
+
+def _starts(stage: Stage, half: Int32) -> tuple[cute.Pointer, cute.Pointer]:
+    """Where the values of the two kinds of `Sums` lie."""
+    tail = smem.element(stage.tail.start, half, PANEL_BYTES)
+    return tail, smem.element(stage.body.start, half, _BODY_PANELS * PANEL_BYTES)
+
+
+def _add_block(attention: Attention, sums: Sums, stage: Stage, half: Int32, releases: Int32) -> None:
+    dtype = attention.queries.dtype
+    mbarrier.wait(stage.scored, stage.body_at.parity, name="the barrier of a stage's weights")
+    factors, weights = stage.factors.load(), smem.tensor(stage.rope, dtype, (ROWS, BLOCK), (BLOCK, 1), 128)
+    for part in sums:
+        for i in range(cute.size(part)):
+            part[i] *= factors[i // 2 % 2]
+    wgmma.fence(*sums)
+    for part, start in zip(sums, _starts(stage, half), strict=True):
+        shape = (SPAN, 2 * cute.size(part) // SPAN), BLOCK
+        wgmma.mma(part, weights, smem.tensor(start, dtype, shape, ((1, BLOCK * SPAN), SPAN), 128))
+        wgmma.commit()
+    wgmma.wait(1)
+    stage.tail.release(attention.sharers, releases)
+    wgmma.wait(0, *sums)
+    stage.body.release(attention.sharers, releases)
+
+
+def _store(attention: Attention, sums: Sums, stage: Stage, queued: Queued, half: Int32) -> None:
+    """The output leaves through the panels of the values that this warpgroup has just summed."""
+    normalisers = stage.normalisers.load()
+    threads.sync(_FIRST_BARRIER + half, 128)
+    for part, start in zip(sums, _starts(stage, half), strict=True):
+        for step in range(cute.size(part) // 8):
+            values = cute.make_rmem_tensor(8, Float32)
+            for i in range(8):
+                values[i] = part[8 * step + i] * normalisers[i // 2 % 2]
+            row = fragment_row(start, step % 4) + step // 4 * PANEL_BYTES
+            matrix.store(row, values.load().to(attention.queries.dtype))
+    tma.store_fence()
+    threads.sync(_FIRST_BARRIER + half, 128)
+    _send(attention, stage, queued, half)
+    for section in stage.sections:
+        section.release(attention.sharers)
+
+
+@cute.jit
+def _send(attention: Attention, stage: Stage, queued: Queued, half: Int32) -> None:
+    """Each warp stores a panel."""
+    warp, (tail, body) = threads.warp_index() & 3, _starts(stage, half)
+    if threads.elect():
+        if warp < _BODY_PANELS:
+            panel = smem.element(body, warp, PANEL_BYTES)
+            attention.outputs.store(queued.tile, queued.slot, (half * _BODY_PANELS + warp) * SPAN, panel)
+        else:
+            attention.outputs.store(queued.tile, queued.slot, (TAIL[0] + half) * SPAN, tail)
+        tma.store_commit()
+        tma.store_wait()
+    threads.sync_warp()

@@ -1,0 +1,108 @@
+"""The kernel that joins the partial results of each divided unit, in a fixed order.
+
+A thread has 8 columns of one row. `ways` lanes of a warp share those columns and take the parts in turn, so that few
+rows with many parts still fill the GPU.
+"""
+
+from dataclasses import dataclass
+
+import cutlass
+import cutlass.cute as cute
+from cutlass import Boolean, Float32, Int32, Int64
+
+from cute_kernels.indexing import ceil_div, offset
+from cute_kernels.mla.partition import Partition, Split
+from cute_kernels.mla.problem import VALUE_WIDTH, Problem
+from cute_kernels.mla.results import Statistics
+from cute_kernels.mla.softmax import Softmax, fold
+from cute_kernels.runtime.arguments import Address
+from cute_kernels.runtime.launch import Launch
+from primitives import View, grid, memory, threads
+
+_COLUMNS = 8
+_THREADS = 256
+_IN_FLIGHT = 8
+_MOST_WAYS = 16
+
+
+@dataclass(frozen=True)
+class Merge:
+    """There are `2 ** way_bits` ways."""
+
+    partition: Partition
+    statistics: Statistics
+    partial: cute.Pointer
+    out: cute.Pointer
+    out_strides: tuple[Int64, ...]
+    way_bits: Int32
+
+
+def launch(problem: Problem, partition: Partition, statistics: Statistics, partial: View) -> Launch:
+    ways = min(ceil_div(partition.parts_per_unit.value - 2, _IN_FLIGHT), _MOST_WAYS)
+    way_bits = max(ways - 1, 0).bit_length()
+    strides = tuple(map(Int64, problem.out.strides[:4]))
+    merge = Merge(partition, statistics, Address(partial, 16), Address(problem.out, 16), strides, way_bits)
+    blocks = ceil_div(partition.tiles.rows * (VALUE_WIDTH // _COLUMNS) << way_bits, _THREADS)
+    shape = (blocks, partition.lanes.value, partition.entries)
+    return Launch(merge_attention, merge, grid=shape, block=_THREADS, dependent=True, blocks_per_sm=2)
+
+
+@cute.kernel
+def merge_attention(merge: Merge) -> None:
+    block, lane, entry = cute.arch.block_idx()
+    partition, sharing_bits = merge.partition, 5 - merge.way_bits
+    way = threads.lane_index() >> sharing_bits
+    warp = block * (_THREADS // 32) + threads.warp_index()
+    vector = (warp << sharing_bits) + (threads.lane_index() & ((1 << sharing_bits) - 1))
+    row, column = vector >> 6, (vector & 63) * _COLUMNS
+    grid.follow_previous()
+    split = partition.split(entry)
+    place, inside = partition.tiles.row(partition.tiles.corner(split.unit * partition.lanes.value + lane), row)
+    if (split.count > 1) & inside:
+        sink, sums = merge.statistics.sink(place, Boolean(True)), cute.make_rmem_tensor(_COLUMNS, Float32)
+        softmax = _join_parts(merge, sums, split, (lane, row, column), way)
+        softmax = _join_ways(merge, sums, softmax)
+        values = (sums.load() * softmax.normaliser(sink)).to(merge.out.dtype)
+        target = merge.out + cute.assume(offset(place.index, merge.out_strides) + column, divby=_COLUMNS)
+        memory.store_if(way == 0, target, values)
+        merge.statistics.store(place, softmax, (way == 0) & (column == 0))
+
+
+@cute.jit
+def _join_parts(merge: Merge, sums: cute.Tensor, split: Split, at: tuple[Int32, Int32, Int32], way: Int32) -> Softmax:
+    softmax = Softmax.empty()
+    sums.fill(0)
+    for first in cutlass.range(way, split.count, _IN_FLIGHT << merge.way_bits, unroll=1):
+        softmax = _add_parts(merge, sums, softmax, split, at, first)
+    return softmax
+
+
+def _add_parts(
+    merge: Merge, sums: cute.Tensor, softmax: Softmax, split: Split, at: tuple[Int32, Int32, Int32], first: Int32
+) -> Softmax:
+    (lane, row, column), partition, parts = at, merge.partition, []
+    for i in range(_IN_FLIGHT):
+        number = first + (i << merge.way_bits)
+        slot, exists = partition.slot(split.part + number, lane, number == 0), number < split.count
+        place = cute.assume((slot * partition.tiles.rows + row) * VALUE_WIDTH + column, divby=_COLUMNS)
+        values = memory.load_if(exists, merge.partial + place, _COLUMNS)
+        parts.append((merge.statistics.load_partial(slot, row, exists), values))
+    softmax, factor = softmax.raised(fold(cute.arch.fmax, [part.peak for part, _ in parts]))
+    joined, total = sums.load() * factor, softmax.total
+    for part, values in parts:
+        weight = softmax.weight(part)
+        joined, total = joined + values.to(Float32) * weight, total + weight
+    sums.store(joined)
+    return Softmax(softmax.peak, total)
+
+
+@cute.jit
+def _join_ways(merge: Merge, sums: cute.Tensor, softmax: Softmax) -> Softmax:
+    for level in cutlass.range(merge.way_bits, unroll=1):
+        other = threads.lane_index() ^ (16 >> level)
+        softmax, factor = softmax.raised(threads.shuffle(softmax.peak, other))
+        softmax = Softmax(softmax.peak, softmax.total + threads.shuffle(softmax.total, other))
+        for i in cutlass.range_constexpr(_COLUMNS):
+            scaled = sums[i] * factor
+            sums[i] = scaled + threads.shuffle(scaled, other)
+    return softmax
