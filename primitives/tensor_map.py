@@ -26,6 +26,13 @@ IM2COL_BITS = {3: 16, 4: 8, 5: 5}
 """For each rank, the width of an im2col map's corners and of its filter offsets."""
 
 
+class _HostOnly(tuple[Any, ...]):
+    """A map's shape or strides inside a kernel."""
+
+    def __getitem__(self, index: Any) -> Any:
+        raise TypeError("a kernel cannot read a tensor map's shape or strides; pass them as arguments of their own")
+
+
 @dataclass(frozen=True, eq=False)
 class TensorMap(Drawable):
     """A tensor map. Make one with `tiled` or `im2col`, and pass it to a kernel as an argument.
@@ -129,7 +136,7 @@ class TensorMap(Drawable):
     def __new_from_mlir_values__(self, values: list[ir.Value]) -> "TensorMap":
         old = self.handle
         handle = old.__new_from_mlir_values__(values) if self._is_atom else replace(old, value=values[0])
-        return replace(self, address=None, shape=(), strides=(), source=None, handle=handle)
+        return replace(self, address=None, shape=_HostOnly(), strides=_HostOnly(), source=None, handle=handle)
 
     def __str__(self) -> str:
         return f"TensorMap({self.dtype.__name__}, box={self.box}, swizzle={self.swizzle})"
@@ -154,6 +161,8 @@ def tiled(
     With `atom_for`, "load" or "store", the kernel can also use the map as the DSL's TMA atom, `map.atom`. `steps`,
     `nan_fill` and `l2_fetch` then keep their defaults.
     """
+    if isinstance(box, int):
+        raise TypeError(f"box is {box}; pass a tuple with a side for each dimension, innermost first")
     result = _describe(tensor, tuple(box), swizzle, steps, nan_fill=nan_fill, l2_fetch=l2_fetch, atom_for=atom_for)
     if len(result.box) != len(result.shape) or result.rank != len(result.shape):
         raise ValueError(

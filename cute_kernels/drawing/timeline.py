@@ -1,7 +1,6 @@
 """A simulated block's warps, stages and barriers, event by event."""
 
 import itertools
-import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -150,7 +149,7 @@ def draw(timeline: Timeline, number: int | None, start: int | None, count: int) 
     window = range(start, min(start + count, total))
     earlier = f", after {timeline.skipped} of the launch that were not kept" * bool(timeline.skipped)
     canvas = Canvas(
-        f"{_short(timeline.kernel)}, block {timeline.blocks[number]}{f': {timeline.finding}' * bool(timeline.finding)}",
+        f"{timeline.kernel}, block {timeline.blocks[number]}{f': {timeline.finding}' * bool(timeline.finding)}",
         f"Events {window.start} to {window.stop} of {total}{earlier}. This is one legal order, not time: "
         "copies land as late as they can.",
     )
@@ -162,11 +161,6 @@ def draw(timeline: Timeline, number: int | None, start: int | None, count: int) 
             for line in textwrap.wrap(row.mark.reason, 160)[:4]:
                 canvas.text(0, canvas.bottom + 7, line, color=RED, size=7.5)
     return canvas.picture()
-
-
-def _short(kernel: str) -> str:
-    """A kernel's name without what the DSL adds to it."""
-    return re.sub(r"_(?:[A-Z_\d]|tensor|ptr).*", "", kernel.removeprefix("kernel_cutlass_").removeprefix("ck_"))
 
 
 def _active(rows: list[Row], window: range) -> list[Row]:

@@ -8,7 +8,7 @@ import shlex
 import tempfile
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -62,10 +62,14 @@ class Program:
 
 @dataclass(frozen=True)
 class Compiled:
-    """A compiled kernel. `binary` is the object file with its launcher; a kernel for the simulator has none."""
+    """A compiled kernel. `binary` is the object file with its launcher; a kernel for the simulator has none.
+
+    A user's kernel `needs_shared_bytes` if it takes dynamic shared memory whose size the DSL's allocator cannot tell.
+    """
 
     ptx: str
     binary: bytes | None
+    needs_shared_bytes: bool = False
 
     @functools.cached_property
     def function(self) -> Callable[..., None]:
@@ -104,7 +108,7 @@ class _Cached(BaseException):
 
 
 def _load_or_compile(program: Program, arch: str, simulated: bool) -> Compiled:
-    name, found = "", None
+    name, found, unsized = "", None, False
 
     def look_up(*identity: object) -> None:
         nonlocal name, found
@@ -115,7 +119,10 @@ def _load_or_compile(program: Program, arch: str, simulated: bool) -> Compiled:
             raise _Cached
 
     def look_up_trace(_: Any, module: Any, __: Any) -> None:
-        look_up(module.operation.get_asm(enable_debug_info=simulated), program.number_count, program.tensor_count)
+        nonlocal unsized
+        trace = module.operation.get_asm(enable_debug_info=simulated)
+        unsized = "arch.get_dyn_smem(" in trace and "smem.partition_id" not in trace
+        look_up(trace, program.number_count, program.tensor_count)
 
     # Our own kernels are known by their source. Other code can depend on anything, so it is known by its trace.
     ours = program.is_ours
@@ -130,11 +137,11 @@ def _load_or_compile(program: Program, arch: str, simulated: bool) -> Compiled:
         compiled = _compile(program, arch, simulated, None if ours else look_up_trace)
     except _Cached:
         assert found is not None
-        return found
+        return replace(found, needs_shared_bytes=unsized)
     cache.write(f"{name}.ptx", compiled.ptx.encode())
     if compiled.binary is not None:
         cache.write(f"{name}.o", compiled.binary)
-    return compiled
+    return replace(compiled, needs_shared_bytes=unsized)
 
 
 def _compile(program: Program, arch: str, simulated: bool, after_trace: Callable[..., None] | None) -> Compiled:

@@ -1,9 +1,11 @@
 """One description of a launch, which runs on a GPU or in the simulator."""
 
+import copy
 import ctypes
 import math
+import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -36,8 +38,9 @@ class Launch:
     of those. Sizes, strides, numbers, the grid, the cluster shape and the shared bytes are run-time values. The block
     shape, `Constexpr` parameters, boxes, types, and each tensor's rank and alignment select the compiled code.
 
-    `shared_bytes` defaults to what the kernel takes from the DSL's allocator. A `dependent` kernel may start before
-    the previous one ends and must call `primitives.grid.wait_for_previous`; before sm_90 it is an ordinary launch.
+    `shared_bytes` defaults to what the kernel takes from the DSL's allocator; pass it for `smem.dynamic`. A `dependent`
+    kernel may start before the previous one ends and must call `primitives.grid.wait_for_previous`; before sm_90 it is
+    an ordinary launch.
     `blocks_per_sm` limits the registers so that this many blocks fit an SM.
     """
 
@@ -74,6 +77,14 @@ class Launch:
             tuple(numbers.pointers.items()),
         )
 
+    @property
+    def name(self) -> str:
+        return str(self.program.kernel.__name__)
+
+    def __repr__(self) -> str:
+        shape = f"grid={self.grid}, block={self.block}, cluster={self.cluster}, shared_bytes={self.shared_bytes}"
+        return f"Launch({self.name}, {shape})"
+
     def run(self) -> None:
         """Launch on the tensors' device and torch's current stream, or in the active simulator."""
         if not self.tensors:
@@ -96,6 +107,8 @@ class Launch:
         if (self.shared_bytes or 0) > device.shared_bytes:
             raise ValueError(f"shared_bytes is {self.shared_bytes}; use at most {device.shared_bytes} on {device.arch}")
         compiled = compile_program(self.program, device.arch, simulated=device.anchor is None)
+        if compiled.needs_shared_bytes and self.shared_bytes is None:
+            return self._with_all_shared_memory(device).prepare(device)
         if 0 in self.grid:
             return Prepared(compiled, lambda *_: None, None)
         if device.anchor is None:
@@ -104,6 +117,17 @@ class Launch:
         native = partial(compiled.function, device.anchor, ctypes.addressof(table))
         vars(native)["table"] = table  # It must live as long as its address does.
         return Prepared(compiled, lambda *tensors: native(*[tensor.data_ptr() for tensor in tensors]), native)
+
+    def _with_all_shared_memory(self, device: Device) -> "Launch":
+        warnings.warn(
+            f"shared_bytes is None and {self.name} uses smem.dynamic, so each block gets all {device.shared_bytes} "
+            "bytes and an SM to itself; pass the bytes that it takes",
+            stacklevel=4,
+        )
+        sized = copy.copy(self)
+        sized.shared_bytes, sized.program = device.shared_bytes, replace(self.program, sized_shared=True)
+        sized._numbers = [*self.grid, *self.cluster, device.shared_bytes, *self._numbers[7:]]
+        return sized
 
     def parameters(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         """The kernel's PTX parameters for a run on `tensors`, as the simulator takes them."""

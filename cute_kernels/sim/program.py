@@ -44,10 +44,10 @@ class Segment:
 
 
 class Program:
-    def __init__(self, module: Module, kernel: Kernel) -> None:
+    def __init__(self, module: Module, kernel: Kernel, label: str | None) -> None:
         self.module = module
         self.kernel = kernel
-        self.name = kernel.name if len(kernel.name) <= _NAME_LIMIT else kernel.name[:_NAME_LIMIT] + "..."
+        self.name = label or kernel.name[:_NAME_LIMIT] + "..." * (len(kernel.name) > _NAME_LIMIT)
         self.variables = {each.name: each for each in (*module.variables, *kernel.variables, *kernel.parameters)}
         self.file = RegisterFile(self.variables)
         decoded = [self._decode(site) for site in range(len(kernel.instructions))]
@@ -211,11 +211,11 @@ def _predicated(ops: list[Op], writes: list[int], predicate: int, sense: bool) -
 
 
 @lru_cache(maxsize=64)
-def load(ptx: str, name: str | None = None) -> Program:
-    """The program of the kernel `name` in `ptx`, or of its only kernel."""
+def load(ptx: str, name: str | None = None, label: str | None = None) -> Program:
+    """The program of the kernel `name` in `ptx`, or of its only kernel. Messages call it `label`, if there is one."""
     module = parse(ptx)
     if name is None and len(module.kernels) == 1:
         (name,) = module.kernels
     if name not in module.kernels:
         raise ValueError(f"kernel={name!r} is not in the PTX; pass one of {list(module.kernels)} as `kernel`")
-    return Program(module, module.kernels[name])
+    return Program(module, module.kernels[name], label)

@@ -51,6 +51,7 @@ def run_ptx(
     *,
     memory: Sequence[torch.Tensor] = (),
     kernel: str | None = None,
+    label: str | None = None,
     sm_count: int = DEFAULT_SM_COUNT,
     seed: int = 0,
     checks: bool = True,
@@ -60,9 +61,10 @@ def run_ptx(
 
     `args` has one entry per parameter: a CPU tensor (passed as its address), a number, a tensor map, or the bytes of a
     struct. The kernel may touch those tensors, the tensors of those maps, and any others listed in `memory`. `kernel`
-    picks the entry point if there are several. The other options are those of `simulate`.
+    picks the entry point if there are several, and `label` is a shorter name for it in findings and timelines. The
+    other options are those of `simulate`.
     """
-    compiled = program.load(ptx, kernel)
+    compiled = program.load(ptx, kernel, label)
     launch = Launch(compiled, Options(sm_count, seed, checks, budget), grid, block, cluster, shared_bytes)
     mapped = [getattr(each, "source", None) for each in args]
     launch.bind(args, [*memory, *(each for each in mapped if isinstance(each, torch.Tensor))])
@@ -92,16 +94,21 @@ class Simulation:
         shared_bytes: int,
         cluster: Dims,
         memory: Sequence[torch.Tensor],
+        label: str | None = None,
     ) -> LaunchRecord:
         """`run_ptx` with this simulation's options."""
-        record = run_ptx(ptx, grid, block, args, shared_bytes, cluster, memory=memory, **vars(self.options))
+        record = run_ptx(
+            ptx, grid, block, args, shared_bytes, cluster, memory=memory, label=label, **vars(self.options)
+        )
         self.launches.append(record)
         return record
 
     def launch(self, launch: Any, ptx: str, tensors: Sequence[torch.Tensor]) -> None:
         """Run a `cute_kernels.Launch`. One that takes its shared memory from the DSL's allocator gets all there is."""
         shared = Device(self.arch, self.sm_count).shared_bytes if launch.shared_bytes is None else launch.shared_bytes
-        self.run(ptx, launch.grid, launch.block, launch.parameters(tensors), shared, launch.cluster, tensors)
+        self.run(
+            ptx, launch.grid, launch.block, launch.parameters(tensors), shared, launch.cluster, tensors, launch.name
+        )
 
 
 @contextmanager

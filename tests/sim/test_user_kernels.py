@@ -31,7 +31,15 @@ def copy_tile(source: tensor_map.TensorMap, out: cute.Tensor, mistake: cutlass.C
 def copy_column(mistake):
     source, out = torch.arange(64 * 32.0).reshape(64, 32), torch.zeros(64)
     with simulate("sm_90a"):
-        Launch(copy_tile, tensor_map.tiled(source, (32, 64), swizzle=128), out, mistake, grid=1, block=64).run()
+        Launch(
+            copy_tile,
+            tensor_map.tiled(source, (32, 64), swizzle=128),
+            out,
+            mistake,
+            grid=1,
+            block=64,
+            shared_bytes=16384,
+        ).run()
     return torch.equal(out, source[:, 5])
 
 
