@@ -51,30 +51,12 @@ def scatter_add_rows(out: Tensor, index: Tensor, src: Tensor, *, weights: Tensor
     """Add `weights[i] * src[i]` to `out[index[i]]` for each `i` whose index is from 0 to `len(out) - 1`; return `out`.
 
     `out` and `src` are both float32, bfloat16 or float16, in any layout. `index` is a vector of int32 or int64, and
-    `weights` one of float32 or of `out`'s type. Sums are in float32 and rounded once. 16-bit results have the same bits
-    every time, and so have float32 ones under `torch.use_deterministic_algorithms(True)`.
+    `weights` one of float32 or of `out`'s type. Sums are in float32 and rounded once. Their order is fixed only
+    under `torch.use_deterministic_algorithms(True)`.
     """
-    differentiable = _need_gradients(out, src, weights)
-    if is_compiling():
-        if differentiable:
-            return out.copy_(operators.scatter_added(out, index, src, weights))
-        operators.scatter_add_rows(out, index, src, weights)
-    elif differentiable:
-        return _scatter_with_gradients(out, index, src, weights)
-    else:
-        eager.scatter_add_rows(out, index, src, weights)
+    if _need_gradients(out, src, weights):
+        if is_compiling():
+            return operators.scatter_with_gradients(out, index, src, weights)
+        return operators.scatter_and_record(out, index, src, weights)
+    (operators if is_compiling() else eager).scatter_add_rows(out, index, src, weights)
     return out
-
-
-def _scatter_with_gradients(out: Tensor, index: Tensor, src: Tensor, weights: Tensor | None) -> Tensor:
-    calls.check_scatter(out, index, src, weights)
-    base = out if out._base is None else out._base
-    if base.is_leaf and base.requires_grad:
-        raise RuntimeError("out is a leaf that requires a gradient, or a view of one; pass out.clone()")
-
-    def kept(tensor: Tensor) -> Tensor:
-        """The backward pass needs the values from before `out` changes."""
-        shared = tensor.untyped_storage().data_ptr() == out.untyped_storage().data_ptr()
-        return permute(tensor, range(tensor.ndim)) if shared else tensor
-
-    return operators.ScatterInPlace.apply(out, index, kept(src), None if weights is None else kept(weights))

@@ -77,13 +77,6 @@ def scatter_add_rows(out: Tensor, index: Tensor, src: Tensor, weights: Tensor | 
     call.run(out, *inputs)
 
 
-def scatter_added(out: Tensor, index: Tensor, src: Tensor, weights: Tensor | None) -> Tensor:
-    """`scatter_add_rows` on a copy of `out`."""
-    result = clone(out)
-    scatter_add_rows(result, index, src, weights)
-    return result
-
-
 def summed_rows(src: Tensor, index: Tensor, rows: int) -> Tensor:
     """`scatter_add_rows` on `rows` rows of zeros, which are gathered from no rows at all."""
     result = gather_rows(src.new_empty(0, *src.shape[1:]), index.new_empty(1).expand(rows))

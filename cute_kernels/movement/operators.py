@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cute_kernels.movement import calls, eager
 from cute_kernels.runtime import checks
-from cute_kernels.runtime.torch_ops import differentiate, register
+from cute_kernels.runtime.torch_ops import compose, differentiate, register
 
 
 def _permute_into(x: Tensor, dims: list[int], out: Tensor) -> None:
@@ -16,11 +16,6 @@ def _permute_into(x: Tensor, dims: list[int], out: Tensor) -> None:
 
 def _fake_permute_into(x: Tensor, dims: list[int], out: Tensor) -> None:
     calls.check_permute(x, dims, out)
-
-
-def _fake_scatter_added(out: Tensor, index: Tensor, src: Tensor, weights: Tensor | None) -> Tensor:
-    calls.check_scatter(out, index, src, weights)
-    return out.new_empty(out.shape)
 
 
 permute = register(
@@ -38,11 +33,6 @@ scatter_add_rows = register(
     "scatter_add_rows(Tensor(a!) out, Tensor index, Tensor src, Tensor? weights) -> ()",
     eager.scatter_add_rows,
     calls.check_scatter,
-)
-scatter_added = register(
-    "scatter_added(Tensor out, Tensor index, Tensor src, Tensor? weights) -> Tensor",
-    eager.scatter_added,
-    _fake_scatter_added,
 )
 summed_rows = register(
     "summed_rows(Tensor src, Tensor index, SymInt rows) -> Tensor",
@@ -69,39 +59,53 @@ def _keep_index(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.rows = x.shape[0]
 
 
-def _keep_scatter(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, index, src, weights = inputs
-    ctx.save_for_backward(index, None if weights is None else src, weights)
-
-
-def _scatter_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    index, src, weights = ctx.saved_tensors
-    if not any(ctx.needs_input_grad[2:]):
-        return gradient, None, None, None
-    if weights is None:
-        return gradient, None, gather_rows(gradient, index), None
-    checks.refuse_gradients(
-        "the gradient of a weighted ck.scatter_add_rows", gradient=gradient, src=src, weights=weights
-    )
-    return gradient, None, *weighted_gradients(gradient, index, src, weights)
-
-
 differentiate(permute, _keep_dims, lambda ctx, gradient: (permute(gradient, ctx.inverse), None))
 differentiate(
     gather_rows, _keep_index, lambda ctx, gradient: (summed_rows(gradient, ctx.saved_tensors[0], ctx.rows), None)
 )
 differentiate(summed_rows, _keep_index, lambda ctx, gradient: (gather_rows(gradient, *ctx.saved_tensors), None, None))
-differentiate(scatter_added, _keep_scatter, _scatter_backward)
 
 
-class ScatterInPlace(torch.autograd.Function):
-    """An operator that changes its argument can have no backward pass, so eager calls get theirs here."""
+class _ScatterInPlace(torch.autograd.Function):
+    """`differentiate` takes no operator that changes its argument."""
 
     @staticmethod
     def forward(ctx: Any, out: Tensor, index: Tensor, src: Tensor, weights: Tensor | None) -> Tensor:
-        eager.scatter_add_rows(out, index, src, weights)
+        # torch.compile would take a change to its input under no_grad to have no gradient.
+        with torch.enable_grad():
+            scatter_add_rows(out.detach(), index, src.detach(), None if weights is None else weights.detach())
         ctx.mark_dirty(out)
-        _keep_scatter(ctx, (out, index, src, weights), out)
+        ctx.save_for_backward(index, None if weights is None else src, weights)
         return out
 
-    backward = staticmethod(_scatter_backward)
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        index, src, weights = ctx.saved_tensors
+        if not any(ctx.needs_input_grad[2:]):
+            return gradient, None, None, None
+        if weights is None:
+            return gradient, None, gather_rows(gradient, index), None
+        checks.refuse_gradients(
+            "the gradient of a weighted ck.scatter_add_rows", gradient=gradient, src=src, weights=weights
+        )
+        return gradient, None, *weighted_gradients(gradient, index, src, weights)
+
+
+def scatter_and_record(out: Tensor, index: Tensor, src: Tensor, weights: Tensor | None) -> Tensor:
+    """`scatter_add_rows` with a backward pass."""
+    calls.check_scatter(out, index, src, weights)
+    base = out if out._base is None else out._base
+    if base.is_leaf and base.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError("out is a leaf that requires a gradient, or a view of one; pass out.clone()")
+
+    def kept(tensor: Tensor) -> Tensor:
+        """The backward pass needs the values from before `out` changes."""
+        return permute(tensor, list(range(tensor.ndim))) if torch._C._is_alias_of(tensor, out) else tensor
+
+    return _ScatterInPlace.apply(out, index, kept(src), None if weights is None else kept(weights))
+
+
+scatter_with_gradients = compose(
+    "scatter_with_gradients(Tensor(a!) out, Tensor index, Tensor src, Tensor? weights) -> Tensor(a!)",
+    scatter_and_record,
+)

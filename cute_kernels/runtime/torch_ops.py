@@ -38,6 +38,13 @@ def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> 
     return overload
 
 
+def compose(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Define an operator that stands for the calls that `function` makes. It may do what Dynamo cannot trace."""
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, function, "CompositeImplicitAutograd")
+    return getattr(torch.ops.cute_kernels, name).default
+
+
 def _shortcut(overload: Any, run: Callable[..., Any]) -> Callable[..., Any]:
     """What calling the operator does: the same as the dispatcher, which it leaves every unusual call to."""
     dispatch, name = overload._op, overload.name()

@@ -53,10 +53,15 @@ def test_weights_of_empty_rows_get_zero_gradients(backend):
     assert weights.grad.tolist() == [0] * 5
 
 
-def test_gradients_when_src_and_weights_lie_in_out(backend):
+@pytest.mark.parametrize("compile", [False, True])
+def test_gradients_when_src_and_weights_lie_in_out(backend, compile):
+    def function(x, index):
+        out = x.clone()
+        return ck.scatter_add_rows(out, index, out, weights=out[:, 0])
+
     x = small_integers((9, 8), FP32, device=backend.device).requires_grad_()
-    out, index = x.clone(), indices(9, 9, backend.device)
-    actual = torch.autograd.grad(ck.scatter_add_rows(out, index, out, weights=out[:, 0]).sum(), x)
+    index = indices(9, 9, backend.device)
+    actual = torch.autograd.grad((compiled(function, backend) if compile else function)(x, index).sum(), x)
     assert_equal(*actual, *torch.autograd.grad(scattered(x, index, x, x[:, 0]).sum(), x))
 
 
@@ -78,10 +83,14 @@ def test_a_skipped_row_of_nan_gets_zero_gradients(backend):
     assert src.grad.sum(1).tolist() == [200, 0]
 
 
-def test_a_scatter_into_a_view_reaches_its_base(backend):
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_scatter_into_a_view_reaches_its_base(backend, compile):
+    def function(base, index, src):
+        ck.scatter_add_rows(base[:, 4:], index, src)
+
     src = torch.ones(3, 4, device=backend.device, requires_grad=True)
     base = torch.zeros(2, 8, device=backend.device)
-    ck.scatter_add_rows(base[:, 4:], torch.tensor([1, 1, 0], device=backend.device), src)
+    (compiled(function, backend) if compile else function)(base, torch.tensor([1, 1, 0], device=backend.device), src)
     base.square().sum().backward()
     assert src.grad[:, 0].tolist() == [4, 4, 2]
 
@@ -114,7 +123,6 @@ OPERATORS = {
     "permute_into": lambda x, index, weights: (x.detach(), [1, 0], x.new_zeros(8, 6)),
     "gather_rows": lambda x, index, weights: (x, index),
     "scatter_add_rows": lambda x, index, weights: (x.new_zeros(4, 8), index, x.detach(), weights.detach()),
-    "scatter_added": lambda x, index, weights: (x.new_zeros(8, 4).T, index, x, weights),
     "summed_rows": lambda x, index, weights: (x, index, 4),
     "weighted_gradients": lambda x, index, weights: (x.new_ones(4, 8), index, x.detach(), weights.detach()),
 }
