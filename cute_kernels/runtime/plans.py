@@ -67,9 +67,11 @@ def fresh_view(shape: tuple[int, ...], dtype: torch.dtype) -> View:
     return View(0, element_type(dtype), shape, contiguous_strides(shape), Placeholder())
 
 
-def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], torch.Tensor]:
-    """A function that returns a new contiguous tensor from torch's allocator."""
-    strides = contiguous_strides(shape)
+def allocator(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, *, strides: tuple[int, ...] | None = None
+) -> Callable[[], torch.Tensor]:
+    """A function that returns a new tensor from torch's allocator, by default a contiguous one."""
+    strides = strides or contiguous_strides(shape)
     anywhere = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
     if device.type != "cuda":
         return anywhere
