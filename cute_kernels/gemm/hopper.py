@@ -1,6 +1,7 @@
 """The Hopper kernel: persistent, with one TMA producer thread and one to three warpgroups on WGMMA."""
 
 from dataclasses import replace
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -94,7 +95,7 @@ def hopper_gemm(
     tiling: Constexpr[Tiling],
     consumer: Constexpr[type[Consumer]],
     scheduler: Scheduler,
-    pipeline: Pipeline,
+    pipeline: Any,
     prefetch: Prefetch | None,
     epilogue: Epilogue,
     cluster_sum: ClusterSum | None,
