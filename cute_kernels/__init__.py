@@ -5,6 +5,7 @@ from cute_kernels.gemm.api import gemm
 from cute_kernels.gemm.chained.api import chained_gemm
 from cute_kernels.gemm.config import GemmConfig, Tiling
 from cute_kernels.gemm.traced import trace_activation
+from cute_kernels.listing import listings
 from cute_kernels.movement.api import gather_rows, permute, scatter_add_rows
 from cute_kernels.runtime.launch import Launch
 from cute_kernels.sim import simulate
@@ -16,6 +17,7 @@ __all__ = [
     "chained_gemm",
     "gather_rows",
     "gemm",
+    "listings",
     "permute",
     "scatter_add_rows",
     "sim",

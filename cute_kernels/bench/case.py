@@ -37,13 +37,18 @@ class Case(Protocol):
         """Call a contender, and raise AssertionError if its result is wrong."""
 
 
-def h100_floor(case: Case, card: str = "H100") -> float:
+def rates(gpu: str) -> tuple[float, float] | None:
+    """The operations and the bytes per microsecond of the card with this name, if they are known."""
+    known = [card for card in _BYTES if card in gpu and "PCIe" not in gpu and "NVL" not in gpu]
+    return (_FLOPS, _BYTES[known[0]]) if known else None
+
+
+def h100_floor(case: Case, best: tuple[float, float] = (_FLOPS, _BYTES["H100"])) -> float:
     """The microseconds that the arithmetic or the memory traffic takes at best, without launch latency."""
-    return max(case.flops / _FLOPS, case.nbytes / _BYTES[card])
+    return max(case.flops / best[0], case.nbytes / best[1])
 
 
 def floor(case: Case) -> float | None:
     """The floor on the current GPU, if its rates are known."""
-    name = torch.cuda.get_device_name()
-    known = [card for card in _BYTES if card in name and "PCIe" not in name and "NVL" not in name]
-    return h100_floor(case, known[0]) if known else None
+    best = rates(torch.cuda.get_device_name())
+    return h100_floor(case, best) if best else None

@@ -15,12 +15,14 @@ OURS = "ours"
 
 @dataclass(frozen=True)
 class Row:
-    """One case's microseconds per call."""
+    """One case's microseconds per call, and the operations and bytes that its floor counts."""
 
     name: str
     ours: float
     peers: dict[str, float]
     floor: float | None
+    flops: int = 0
+    nbytes: int = 0
 
 
 def progress(text: str) -> None:
@@ -57,7 +59,7 @@ def _measure(case: Case, peers: Sequence[str], interface: str) -> Row:
         except Exception as error:
             progress(f"  {name} is left out: {type(error).__name__}: {str(error)[:200]}")
     times = timing.compare(contenders, sets, h100_floor(case), graphs=interface == "graph")
-    return Row(case.name, times.pop(OURS), times, floor(case))
+    return Row(case.name, times.pop(OURS), times, floor(case), case.flops, case.nbytes)
 
 
 def _through(interface: str, function: Callable[..., Any]) -> Callable[..., Any]:

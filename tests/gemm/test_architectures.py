@@ -2,9 +2,7 @@
 
 import math
 import re
-import subprocess
 from dataclasses import replace
-from importlib import metadata
 
 import pytest
 import torch
@@ -16,7 +14,6 @@ from cute_kernels.gemm import architectures, rules, shapes
 from cute_kernels.gemm.chained.plan import plan
 from cute_kernels.gemm.plan import Planner
 from cute_kernels.gemm.problem import transposed
-from cute_kernels.runtime.compiler import compile_program
 from cute_kernels.runtime.device import Device, device_of
 from cute_kernels.runtime.plans import fresh_view
 from tests.gemm.support import ARCHS, BF16, FP32, needs_gpu, operands, plain
@@ -72,24 +69,12 @@ def test_each_mma_sync_tiling_is_exact_on_the_gpu(index):
             plain(19 * tiling.rows + 40, 8 * tiling.cols + 8, 472).check("cuda", config_of(tiling, global_split=splits))
 
 
-@pytest.fixture(scope="module")
-def nvdisasm():
-    try:
-        files = metadata.files("nvidia-cuda-nvdisasm")
-    except metadata.PackageNotFoundError:
-        pytest.skip("needs nvidia-cuda-nvdisasm, from the test extra")
-    return next(file.locate() for file in files if file.name == "nvdisasm")
-
-
 @pytest.fixture
-def opcodes(nvdisasm, tmp_path):
+def opcodes():
     """The opcodes of a launch's machine code, once it is known to spill nothing."""
 
     def read(launch, arch):
-        binary = compile_program(launch.program, arch, simulated=False).binary
-        (tmp_path / "kernel.cubin").write_bytes(binary[binary.index(b"\x7fELF", 1) :])
-        text = subprocess.run([nvdisasm, "-c", tmp_path / "kernel.cubin"], capture_output=True, text=True, check=True)
-        found = " ".join(set(re.findall(r"\*/\s+(?:@\S+ )?([A-Z][\w.]*)", text.stdout)))
+        found = " ".join(launch.listing(arch).opcodes)
         assert not re.search(r"\b(STL|LDL)", found)
         return found
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from ..decoder import Decoder, Gate, Pointer, instruction
 from ..errors import Fault, Kind
 from ..formats import PRED, U32, U64
+from ..history import Action
 from ..machine import Block
 from ..ordering import Access, join
 from ..syntax import Name
@@ -27,6 +28,7 @@ class Barrier:
         self.block = block
         self.ordering = block.wave.ordering
         self.name = f"the mbarrier at {block.wave.locate(position)}"
+        self.place = divmod(position, block.wave.stride)
         self.bytes = block.wave.shared.data[position : position + 8]
         self.bytes[:] = np.frombuffer(_MARK, np.uint8)
         self.created = creator, int(self.ordering.now(creator))
@@ -50,8 +52,12 @@ class Barrier:
         """The access of a copy that is being issued, or that is finishing in the current phase."""
         return self.ordering.by_agent(issuer, self.agent, self.phase + 1 if finished else None, site, async_proxy)
 
-    def arrive(self, count: int, clock: np.ndarray | None) -> None:
+    def note(self, action: Action, warps: Sequence[int] = ()) -> None:
+        self.block.wave.history.note(action, warps, self.place)
+
+    def arrive(self, count: int, clock: np.ndarray | None, warps: Sequence[int] = ()) -> None:
         self.block.check_alive()
+        self.note(Action.ARRIVE, warps)
         if not 0 < count <= self.pending:
             raise Fault(
                 Kind.BARRIER,
@@ -67,6 +73,8 @@ class Barrier:
 
     def deliver(self, size: int, clock: np.ndarray | None) -> None:
         self.delivered += size
+        if size:
+            self.note(Action.LAND)
         self._settle(clock)
 
     def _settle(self, clock: np.ndarray | None) -> None:
@@ -75,6 +83,7 @@ class Barrier:
         if self.pending or self.promised != self.delivered:
             return
         self.phase += 1
+        self.note(Action.PHASE)
         self.pending, self.promised, self.delivered = self.expected, 0, 0
         self.clock = self.gathering
         self.block.wave.launch.idle_rounds = 0
@@ -189,7 +198,7 @@ def arrive(d: Decoder) -> None:
                 total = count * (lanes.count if together else 1)
                 barrier.expect(value if expects else 0)
                 barrier.expected -= total * drops
-                barrier.arrive(total, clock)
+                barrier.arrive(total, clock, warps)
         if state is not None:
             s.registers[state] = phases
 
@@ -223,6 +232,7 @@ def wait(d: Decoder) -> None:
             if (barrier.phase ^ phase) & 1 or not (spins or barrier.asked.get(warps[0]) == barrier.phase):
                 continue
             barrier.waiters[s.team] = None
+            barrier.note(Action.WAIT, warps)
             if lanes is s.lanes:
                 return False
             sleeping = lanes if sleeping is None else lanes_of(sleeping.mask | lanes.mask)
@@ -238,6 +248,7 @@ def wait(d: Decoder) -> None:
         for lanes, warps, barrier, (phase,) in groups(s, pointer, awaited):
             if (barrier.phase ^ phase) & 1:
                 barrier.observe(_index(warps))
+                barrier.note(Action.PASS, warps)
                 answer = np.True_ if lanes is s.lanes else answer | lanes.mask
             else:
                 barrier.asked.update(dict.fromkeys(warps, barrier.phase))

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from cute_kernels.indexing import ceil_div
+from primitives.layouts import swizzled
 
 from ..errors import Fault, Kind, UnsupportedError
 from ..formats import Float, Type
 from ..machine import SHARED_START, Block
 from ..memory import CHUNK
 from ..ordering import Cells
-from ..tensor_map import swizzled
 from ..threads import WARP
 from .integer import saturate
 

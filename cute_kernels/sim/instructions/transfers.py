@@ -11,6 +11,7 @@ import numpy as np
 from ..decoder import Decoder
 from ..errors import Fault, Kind
 from ..formats import Function
+from ..history import Action
 from ..machine import OFFSET_MASK, RANK_SHIFT, Block
 from ..memory import CHUNK
 from ..ordering import Cells
@@ -118,6 +119,7 @@ def receive(
             block.state(_Incoming).origins.remove(origin)
         barrier.deliver(tile.items * tile.size, clock)
 
+    barrier.note(Action.COPY, [warp])
     track(finished=False)
     clock = wave.ordering.release(warp)
     origin.later(finish)
