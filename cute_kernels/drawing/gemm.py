@@ -95,7 +95,7 @@ def _memory(config: GemmConfig) -> list[tuple[str, int, str]]:
     stage = list(zip(_operands(tiling), sizes, (LIGHT_BLUE, LIGHT_ORANGE), strict=True))
     if tiling.schedule == "multistage":
         stages = fit_stages(config, multistage.room_for_stages(tiling, Device("sm_90a", 1)))
-        return [*stage * stages, ("output", multistage._staging_bytes(tiling), LIGHT_GREEN)]
+        return [*stage * stages, ("output", multistage.staging_bytes(tiling), LIGHT_GREEN)]
     memory = SharedMemory.of(tiling, 2, config.cluster_split)
     return [
         ("barriers", BARRIER_BYTES, FAINT),

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from primitives.drawing import Drawable, Picture
+
 Schedule = Literal["cooperative", "overlapped", "pingpong", "multistage", "tmem", "tmem_pair"]
 _SCHEDULES = get_args(Schedule)
 
@@ -20,7 +22,7 @@ MAX_CLUSTER = 8
 
 
 @dataclass(frozen=True)
-class Tiling:
+class Tiling(Drawable):
     """The compile-time part of a configuration: a block's tile and how its warpgroups share the work.
 
     `rows` and `cols` are the MMA's M and N, and `depth` is the K of one pipeline stage. With `swap`, rows run along
@@ -85,9 +87,12 @@ class Tiling:
         """Whether the kernel has the code for `GemmConfig.cluster_split`."""
         return self.schedule == "cooperative" and self.accumulators <= 64
 
+    def draw(self) -> Picture:
+        return GemmConfig(self, (self.cta_group, 1)).draw()
+
 
 @dataclass(frozen=True)
-class GemmConfig:
+class GemmConfig(Drawable):
     """A full configuration. All but `tiling` is set at launch and needs no compile.
 
     `multicast` is the shape of a cluster in tiles (along rows, along columns); its blocks share their loads. K is cut
@@ -128,6 +133,12 @@ class GemmConfig:
             raise ValueError(f"multicast is {self.multicast}, and the multistage schedule has no clusters; pass (1, 1)")
         if self.multicast[0] % self.tiling.cta_group:
             raise ValueError(f"multicast is {self.multicast}; tmem_pair needs whole pairs along the rows, as in (2, 1)")
+
+    def draw(self, *sizes: int, sm_count: int = 132) -> Picture:
+        """A cluster's tiles and a block's shared memory; given m, n and k, also the order of the tiles."""
+        from cute_kernels.drawing import gemm
+
+        return gemm.draw(self, sizes, sm_count)
 
     def to_numbers(self) -> list[int]:
         """The form in which a configuration passes through a torch operator."""

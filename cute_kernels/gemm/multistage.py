@@ -27,13 +27,13 @@ _MMA_DEPTH = 16
 Fragments = tuple[cute.Tensor, cute.Tensor]
 
 
-def _staging_bytes(tiling: Tiling) -> int:
+def staging_bytes(tiling: Tiling) -> int:
     """One buffer a warp, of the size that the widest output type takes."""
     return 4 * tiling.warpgroups * buffer_bytes(tiling.warpgroup_cols, 4)
 
 
 def room_for_stages(tiling: Tiling, device: Device) -> int:
-    return min(_MAX_STAGES, (device.shared_bytes - _staging_bytes(tiling)) // tiling.stage_bytes)
+    return min(_MAX_STAGES, (device.shared_bytes - staging_bytes(tiling)) // tiling.stage_bytes)
 
 
 def launch(problem: Problem, config: GemmConfig, device: Device, scheduler: Scheduler, sums: GlobalSum) -> Launch:
@@ -52,7 +52,7 @@ def launch(problem: Problem, config: GemmConfig, device: Device, scheduler: Sche
         sums,
         grid=scheduler.grid,
         block=128 * tiling.warpgroups,
-        shared_bytes=end + _staging_bytes(tiling),
+        shared_bytes=end + staging_bytes(tiling),
         dependent=True,
     )
 
