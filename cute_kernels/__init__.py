@@ -4,6 +4,7 @@ from cute_kernels import sim
 from cute_kernels.gemm.api import gemm
 from cute_kernels.gemm.chained.api import chained_gemm
 from cute_kernels.gemm.config import GemmConfig, Tiling
+from cute_kernels.gemm.grouped.api import grouped_gemm
 from cute_kernels.gemm.preview import gemm_config
 from cute_kernels.gemm.traced import trace_activation
 from cute_kernels.listing import listings
@@ -19,6 +20,7 @@ __all__ = [
     "gather_rows",
     "gemm",
     "gemm_config",
+    "grouped_gemm",
     "listings",
     "permute",
     "scatter_add_rows",

@@ -154,6 +154,8 @@ def _checks(arch: str) -> dict[str, Check]:
         multicast = (1, 1) if schedule == "multistage" else (2, 1)
         config = ck.GemmConfig(ck.Tiling(128, 128, schedule=schedule), multicast)
         checks[f"gemm, {schedule} schedule"] = partial(_gemm, (384, 256, 192), config)
+    if arch in (*architectures.HOPPER, *architectures.BLACKWELL):
+        checks["grouped_gemm"] = _grouped_gemm
     return checks | {
         "chained_gemm": _chained_gemm,
         "permute": _permute,
@@ -181,6 +183,13 @@ def _gemm(sizes: tuple[int, int, int], config: ck.GemmConfig | None, device: str
 def _chained_gemm(device: str) -> None:
     a, b, c = _values(device, (_scaled(_scaled(300, device), device), 128), (128, 256), (256, 128))
     assert_close(ck.chained_gemm(a, b, c, "relu"), chained_reference(a, b, c, "relu"))
+
+
+def _grouped_gemm(device: str) -> None:
+    a, b = _values(device, (_scaled(200, device), 128), (3, _scaled(128, device), 128))
+    offsets = torch.tensor([5, 5, len(a)], dtype=torch.int32, device=device)
+    expected = torch.cat([a[:5].double() @ b[0].double().T, a[5:].double() @ b[2].double().T])
+    assert_equal(ck.grouped_gemm(a, b.mT, offsets), expected)
 
 
 def _permute(device: str) -> None:

@@ -7,11 +7,20 @@ from typing import Any
 
 import torch
 
-from cute_kernels.bench import chained_cases, fused_cases, gemm_cases, host, movement_cases, report, runner
+from cute_kernels.bench import (
+    chained_cases,
+    fused_cases,
+    gemm_cases,
+    grouped_cases,
+    host,
+    movement_cases,
+    report,
+    runner,
+)
 from cute_kernels.bench.case import Case
 
 # Each family of cases is a module with `STANDARD` and `random_cases(count, seed)`.
-_FAMILIES = (gemm_cases, fused_cases, chained_cases, movement_cases)
+_FAMILIES = (gemm_cases, fused_cases, grouped_cases, chained_cases, movement_cases)
 _PEERS = ("torch", "compiled", "padded", "quack", "deepgemm")
 _SLOW_PEERS = ("quack-tuned",)
 

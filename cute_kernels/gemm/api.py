@@ -56,7 +56,7 @@ def gemm(
         check_name(activation, gated=True)
         return sharding.gemm(partial(gemm, out_dtype=out_dtype, config=config), a, b, bias, activation, residual)
     if out is None:
-        a, b = _autocast(a), _autocast(b)
+        a, b = autocast(a), autocast(b)
     tracked = tracked and is_grad_enabled()
     if not is_compiling():
         if not tracked:
@@ -79,7 +79,7 @@ def _is_distributed(tensor: object) -> bool:
     return isinstance(tensor, Tensor) and hasattr(tensor, "device_mesh")
 
 
-def _autocast(operand: Tensor) -> Tensor:
+def autocast(operand: Tensor) -> Tensor:
     """The operand as torch.matmul would take it. A bias or a residual needs no cast: it is added in float32."""
     if not isinstance(operand, Tensor) or operand.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return operand

@@ -61,7 +61,7 @@ def _run_sums_gradient(sums: Tensor, gradient: Tensor, activation: str, dtype: t
 gemm = register(f"gemm({_INPUTS}, {_OPTIONS}) -> Tensor", _run, _fake)
 gemm_into = register(f"gemm_into({_INPUTS}, Tensor(a!) out, {_OPTIONS}) -> ()", _run_into, _fake_into)
 gemm_and_sums = register(f"gemm_and_sums({_INPUTS}, {_OPTIONS}) -> (Tensor, Tensor)", _run_keeping, _fake_keeping)
-_sums_gradient = register(
+sums_gradient = register(
     "sums_gradient(Tensor sums, Tensor gradient, str activation, ScalarType dtype) -> Tensor",
     _run_sums_gradient,
     lambda sums, gradient, activation, dtype: sums.new_empty(sums.shape, dtype=dtype),
@@ -122,7 +122,7 @@ def _backward(ctx: Any, gradient: Tensor | None, *_: Any) -> tuple[Tensor | None
     if ctx.activation is None:
         gradient = cast(gradient, a.dtype)
     else:
-        gradient = _sums_gradient(sums, gradient, ctx.activation, a.dtype)
+        gradient = sums_gradient(sums, gradient, ctx.activation, a.dtype)
     results[:3] = _operand_gradients(ctx, a, b, gradient)
     return tuple(results)
 

@@ -6,7 +6,7 @@ from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_compiling
 
 from cute_kernels.gemm.activation import check_name
-from cute_kernels.gemm.api import _autocast as autocast
+from cute_kernels.gemm.api import autocast
 from cute_kernels.gemm.config import GemmConfig
 from cute_kernels.gemm.grouped import call, operators
 from cute_kernels.gemm.grouped.call import Operands

@@ -9,8 +9,7 @@ from cute_kernels.gemm import gradients
 from cute_kernels.gemm.config import GemmConfig
 from cute_kernels.gemm.grouped import call
 from cute_kernels.gemm.grouped.call import Operands
-from cute_kernels.gemm.operators import _sums_gradient as sums_gradient
-from cute_kernels.gemm.operators import cast, filled, needs_sums
+from cute_kernels.gemm.operators import cast, filled, needs_sums, sums_gradient
 from cute_kernels.gemm.pointwise import Formula
 from cute_kernels.gemm.traced import is_traced
 from cute_kernels.movement.operators import gather_rows, summed_rows
