@@ -1,6 +1,6 @@
 """Fast Hopper and Blackwell kernels for torch tensors, written in the CuTe DSL."""
 
-from cute_kernels import sim
+from cute_kernels import mla, sim
 from cute_kernels.gemm.api import gemm
 from cute_kernels.gemm.chained.api import chained_gemm
 from cute_kernels.gemm.config import GemmConfig, Tiling
@@ -22,6 +22,7 @@ __all__ = [
     "gemm_config",
     "grouped_gemm",
     "listings",
+    "mla",
     "permute",
     "scatter_add_rows",
     "sim",

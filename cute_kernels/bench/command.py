@@ -13,6 +13,7 @@ from cute_kernels.bench import (
     gemm_cases,
     grouped_cases,
     host,
+    mla_cases,
     movement_cases,
     report,
     runner,
@@ -20,8 +21,8 @@ from cute_kernels.bench import (
 from cute_kernels.bench.case import Case
 
 # Each family of cases is a module with `STANDARD` and `random_cases(count, seed)`.
-_FAMILIES = (gemm_cases, fused_cases, grouped_cases, chained_cases, movement_cases)
-_PEERS = ("torch", "compiled", "padded", "quack", "deepgemm")
+_FAMILIES = (gemm_cases, fused_cases, grouped_cases, chained_cases, movement_cases, mla_cases)
+_PEERS = ("torch", "compiled", "padded", "quack", "deepgemm", "flashmla")
 _SLOW_PEERS = ("quack-tuned",)
 
 
