@@ -24,7 +24,8 @@ _MARKS = (
 def fuzz(*, simulated: int = 5, gpu: int = 50, **strategies: Any) -> Callable[[Callable[..., None]], Any]:
     """`hypothesis.given(**strategies)` for a test that takes `backend`, with a number of examples for each kind.
 
-    The examples are the same in every run, and have no deadline since the first one compiles.
+    The examples are the same in every run, and have no deadline since the first one compiles. Only the smallest
+    failure is reported.
     """
 
     def decorate(test: Callable[..., None]) -> Any:
@@ -33,6 +34,8 @@ def fuzz(*, simulated: int = 5, gpu: int = 50, **strategies: Any) -> Callable[[C
                 max_examples=simulated if arguments["backend"].simulated else gpu,
                 deadline=None,
                 derandomize=True,
+                phases=set(hypothesis.Phase) - {hypothesis.Phase.explain},
+                report_multiple_bugs=False,
                 suppress_health_check=[hypothesis.HealthCheck.too_slow],
             )
             settings(hypothesis.given(**strategies)(test))(**arguments)
