@@ -129,12 +129,13 @@ def _paint_order(
     down, across = (1 + max(axis) for axis in zip(*places, strict=True))
     wide, high = min(_PANEL / across, 40), min((_HEIGHT + 14) / down, 24)
     canvas.text(left, top, f"The output of {'×'.join(map(str, sizes))} on {sm_count} SMs", bold=True)
+    numbered = wide > 4 * len(str(clusters)) and high > 6.5
     for unit, (row, col) in enumerate(places):
-        color = PASTELS[unit // clusters % len(PASTELS)]
-        canvas.cell(left + col * wide, top + 12 + row * high, wide, high, color, str(unit % clusters))
+        color, label = PASTELS[unit // clusters % len(PASTELS)], str(unit % clusters) * numbered
+        canvas.cell(left + col * wide, top + 12 + row * high, wide, high, color, label)
     waves = ceil_div(scheduler.units, clusters)
     notes = [
-        f"A unit of {height}×{width} goes to the cluster of its number. A color is a wave.",
+        f"A cell is a unit of {height}×{width}{', numbered by its cluster' * numbered}. A color is a wave.",
         f"{clusters} clusters take {scheduler.units} units in {waves} wave{'s' * (waves > 1)}."
         + f" The first {_UNITS} are shown." * (units > _UNITS),
     ]

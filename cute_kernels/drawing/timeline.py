@@ -158,7 +158,7 @@ def draw(timeline: Timeline, number: int | None, start: int | None, count: int) 
     for row in groups[0] if window.stop == total else ():
         if row.mark:
             canvas.text(0, canvas.bottom + 12, f"{row.name}: {row.mark.line}", color=RED, size=7.5, bold=True)
-            for line in textwrap.wrap(row.mark.reason, 160)[:4]:
+            for line in [part for text in row.mark.reason.splitlines() for part in textwrap.wrap(text, 160)][:6]:
                 canvas.text(0, canvas.bottom + 7, line, color=RED, size=7.5)
     return canvas.picture()
 
