@@ -20,6 +20,8 @@ from primitives.tensor_map import TensorMap
 
 NOWHERE = 2**31 - 1
 """The position of a key that no query attends to."""
+MISSING = 1
+"""The offset of a key that is not there. No other is odd."""
 RUN = 16
 """The keys of one box of a paged cache, of which every page has a whole number."""
 
@@ -131,7 +133,11 @@ class Indexed:
         """The slot of the key at a position, or -1."""
         return self.table.checked(fetched, position < length)
 
-    def address(self, slot: Int32, byte: Int32 | int = 0) -> cute.Pointer:
-        """A byte of a key, at a multiple of 16. Slot -1 gives the address of slot 0."""
-        place = offset(self.page_size.divmod(Int32(cutlass.max(slot, 0))), self.strides)
-        return self.start + cute.assume(place + byte, divby=16)
+    def offset(self, slot: Int32) -> Int64:
+        """The bytes from `start` to a key, or `MISSING` for slot -1."""
+        page, row = (Int64(Uint32(number)) for number in self.page_size.divmod(slot))
+        return Int64(cutlass.select_(slot < 0, Int64(MISSING), page * self.strides[0] + row * self.strides[1]))
+
+    def address(self, offset: Int64, byte: Int32 | int = 0) -> cute.Pointer:
+        """A byte of a key, at a multiple of 16. A missing key has that of the first."""
+        return self.start + cute.assume((offset & ~MISSING) + Int64(Uint32(byte)), divby=16)

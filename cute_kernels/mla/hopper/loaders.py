@@ -8,6 +8,7 @@ from cute_kernels.mla.hopper import shared
 from cute_kernels.mla.hopper.attention import Attention
 from cute_kernels.mla.hopper.shared import Queued, Section, Stage
 from cute_kernels.mla.hopper.sources import Load, Source
+from cute_kernels.mla.hopper.tune import mark
 from cute_kernels.mla.keys import RUN
 from cute_kernels.mla.partition import Piece
 from cute_kernels.mla.problem import BLOCK
@@ -50,6 +51,7 @@ def _load_piece(attention: Attention, source: Source, piece: Piece, queued: Queu
         later = source.fetch(tile, position + 2 * BLOCK, end)
         load = Load(stage, warp, tile, position, end, visible, attention.panels, attention.sharers)
         source.load(load, entry, following)
+        mark(10, queued.number, (position - first) >> 6)
         entry, following, stage = following, later, stage.next()
     return stage
 

@@ -12,7 +12,7 @@ from cutlass import Boolean, Float32, Int32
 from cute_kernels.mla.hopper import shared
 from cute_kernels.mla.hopper.attention import Attention
 from cute_kernels.mla.hopper.shared import HELD, PANEL_BYTES, ROPE, TAIL, Queued, Stage, fragment_row
-from cute_kernels.mla.hopper.tune import T
+from cute_kernels.mla.hopper.tune import T, mark
 from cute_kernels.mla.problem import BLOCK
 from cute_kernels.mla.softmax import Softmax, across_lanes, fold
 from cute_kernels.mla.tiles import ROWS, SPAN
@@ -33,11 +33,13 @@ def score(attention: Attention) -> None:
         queries = cute.make_rmem_tensor(HELD * SPAN // 2, attention.queries.dtype)
         _take_queries(attention, queries, stage)
         rows = (Softmax.empty(), Softmax.empty())
-        for _ in cutlass.range(blocks, unroll=1):
+        for block in cutlass.range(blocks, unroll=1):
             previous, stage = stage, stage.next()
             scores = cute.make_rmem_tensor(BLOCK // 2, Float32)
-            _multiply(attention, scores, queries, stage, previous)
+            mark(0, queued.number, block)
+            _multiply(attention, scores, queries, stage, previous, (queued.number, block))
             _mask(attention, scores, stage, queued)
+            mark(4, queued.number, block)
             rows = _weigh(attention, scores, rows, stage)
         _finish(attention, rows, stage, queued)
         stage, queued = stage.next(), queued.done()
@@ -69,7 +71,7 @@ def _take_queries(attention: Attention, queries: cute.Tensor, stage: Stage) -> N
         section.release(attention.sharers, times=2)
 
 
-def _multiply(attention: Attention, scores: cute.Tensor, queries: cute.Tensor, stage: Stage, previous: Stage) -> None:
+def _multiply(attention: Attention, scores: cute.Tensor, queries: cute.Tensor, stage: Stage, previous: Stage, at: tuple[Int32, Int32]) -> None:
     """Score a block, and pass the one before it on to the summers.
 
     They get it when these scores are nearly done, so that their products run during the softmax that follows. If the
@@ -87,6 +89,7 @@ def _multiply(attention: Attention, scores: cute.Tensor, queries: cute.Tensor, s
     on_time = mbarrier.test(stage.body.full, stage.body_at.parity) if T.early else Boolean(True)
     mbarrier.arrive(previous.scored, when=leader & ~on_time)
     stage.body.wait_full()
+    mark(1, *at)
     wgmma.fence()
     add(0, T.publish)
     mbarrier.arrive(previous.scored, when=leader & on_time)
@@ -95,7 +98,9 @@ def _multiply(attention: Attention, scores: cute.Tensor, queries: cute.Tensor, s
     if attention.panels > ROPE:
         wgmma.mma(scores, panels(shared.query_panel(ROPE), 1), panels(stage.rope, 1))
     wgmma.commit()
+    mark(2, *at)
     stage.tail.wait_full()
+    mark(3, *at)
     wgmma.fence()
     wgmma.mma(scores, panels(shared.query_panel(TAIL[0]), len(TAIL)), panels(stage.tail.start, len(TAIL)))
     wgmma.commit()
@@ -105,9 +110,8 @@ def _multiply(attention: Attention, scores: cute.Tensor, queries: cute.Tensor, s
 def _mask(attention: Attention, scores: cute.Tensor, stage: Stage, queued: Queued) -> None:
     """Wait for the scores, and make those of keys that a row does not attend to -inf."""
     flags = stage.masked.load()
-    masked = (flags[0] | flags[1] | flags[2] | flags[3]) != 0
     wgmma.wait(0, scores)
-    if masked:
+    if (flags[0] | flags[1] | flags[2] | flags[3]) != 0:
         heads = attention.partition.tiles.heads
         limits = [queued.visible + attention.causal * heads.divmod(_row(half))[0] for half in range(2)]
         for i in cutlass.range_constexpr(BLOCK // 2):
@@ -133,7 +137,8 @@ def _weigh(attention: Attention, scores: cute.Tensor, rows: Rows, stage: Stage) 
             for i, value in zip(places, values, strict=True):
                 weights[i] = value
         matrix.store(fragment_row(stage.rope, step), weights.load().to(attention.queries.dtype))
-    tma.store_fence()
+    if T.fence == 0:
+        tma.store_fence()
     threads.sync_warp()
     return raised[0], raised[1]
 

@@ -8,11 +8,11 @@ from typing import TypeAlias
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import BFloat16, Constexpr, Float32, Int32, Int64
+from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, Uint32
 
 from cute_kernels.mla.hopper.shared import ROPE, ROW_BYTES, WARPS, Section, Stage, swizzled
 from cute_kernels.mla.hopper.tune import T
-from cute_kernels.mla.keys import NOWHERE, RUN, Indexed, Paged, Run
+from cute_kernels.mla.keys import MISSING, NOWHERE, RUN, Indexed, Paged, Run
 from cute_kernels.mla.problem import BLOCK, QUANTISED_BYTES, ROPE_OFFSET, SCALE_GROUP, SCALES_OFFSET
 from cute_kernels.mla.tiles import SPAN, Place
 from primitives import bulk, cache, cluster, cp_async, mbarrier, memory, packed, smem, threads, tma
@@ -46,18 +46,18 @@ class Load:
     def first_own(self) -> Int32 | int:
         return cluster.rank() * self.own_keys if self.sharers > 1 else 0
 
-    def describe(self, position: Int32) -> None:
+    def describe(self, position: Int32, visible: Int32 | int) -> None:
         """Wait for the stage's body, and tell the scorers the position of each lane's key."""
         self.stage.body.wait_empty()
         self.stage.positions[self.warp * RUN + _key()] = position
-        self.stage.masked[self.warp] = Int32(cute.arch.vote_any_sync(position >= self.visible))
+        self.stage.masked[self.warp] = Int32(cute.arch.vote_any_sync(position >= visible))
 
-    def slots(self, keys: Indexed, entry: Entry) -> Int32:
-        """Describe keys that are named one by one, and return the slot of each lane's."""
-        position = self.position + _key()
-        slot = keys.slot(entry, position, self.end)
-        self.describe(Int32(cutlass.select_(slot < 0, NOWHERE, position)))
-        return slot
+    def offsets(self, keys: Indexed, entry: Entry) -> Int64:
+        """Describe keys that are named one by one, and return the offset of each lane's."""
+        slot = keys.slot(entry, self.position + _key(), self.end)
+        offset = keys.offset(slot)
+        self.describe(Int32(cutlass.select_(slot < 0, NOWHERE, 0)), 1)
+        return offset
 
     @cute.jit
     def finish(self, section: Section) -> None:
@@ -73,6 +73,12 @@ class Load:
 def _key() -> Int32:
     """The one of its warp's keys that a lane looks up."""
     return threads.lane_index() & (RUN - 1)
+
+
+def _of_key(offsets: Int64, key: Int32) -> tuple[Int64, Int32]:
+    """The offset that a lane has looked up, and how many bytes of each 16 to read there."""
+    low, high = (threads.shuffle(Uint32(offsets >> shift), key) for shift in (0, 32))
+    return Int64(high) << 32 | Int64(low), Int32(cutlass.select_(low & MISSING != 0, 0, 16))
 
 
 @dataclass(frozen=True)
@@ -92,7 +98,7 @@ class Pages:
 
     def load(self, load: Load, entry: Entry, following: Entry) -> None:
         run = self.keys.run(entry, load.tile, load.position, load.end)
-        load.describe(run.position(_key()))
+        load.describe(run.position(_key()), load.visible)
         self._copy(load, run, load.stage.body)
         load.stage.tail.wait_empty()
         self._copy(load, run, load.stage.tail)
@@ -128,20 +134,20 @@ class Gathered(_OneByOne):
         return WARPS + (32 * WARPS if sharers == 1 else 0)
 
     def load(self, load: Load, entry: Entry, following: Entry) -> None:
-        slots = load.slots(self.keys, entry)
-        self._copy(load, slots, load.stage.body)
+        offsets = load.offsets(self.keys, entry)
+        self._copy(load, offsets, load.stage.body)
         load.stage.tail.wait_empty()
-        self._copy(load, slots, load.stage.tail)
+        self._copy(load, offsets, load.stage.tail)
 
-    def _copy(self, load: Load, slots: Int32, section: Section) -> None:
+    def _copy(self, load: Load, offsets: Int64, section: Section) -> None:
         lane = threads.lane_index()
         for first in range(0, load.own_keys, 4):
             key = load.first_own + first + (lane >> 3)
-            slot = threads.shuffle(slots, key)
-            source, valid = self.keys.address(slot, 16 * (lane & 7)), Int32(cutlass.select_(slot < 0, 0, 16))
+            place, valid = _of_key(offsets, key)
+            source = self.keys.address(place, 16 * (lane & 7))
             target = swizzled(section.start, load.warp * RUN + key, lane & 7)
             for panel, offset in section.panels(load.panels):
-                cp_async.copy(target + offset, source + panel * ROW_BYTES, valid=valid, policy=_policy())
+                cp_async.copy(target + offset, source + panel * ROW_BYTES, valid=valid, policy=_policy(), l2_fetch=T.l2)
         if load.sharers == 1:
             cp_async.arrive(section.full)
             load.finish(section)
@@ -172,14 +178,14 @@ class Quantised(_OneByOne):
         return WARPS
 
     def load(self, load: Load, entry: Entry, following: Entry) -> None:
-        slots, (body, tail) = load.slots(self.keys, entry), load.stage.sections
+        offsets, (body, tail) = load.offsets(self.keys, entry), load.stage.sections
         keys = [load.first_own + first + (threads.lane_index() >> 2) for first in range(0, load.own_keys, 8)]
-        scales = [self._scale(threads.shuffle(slots, key)) for key in keys]
-        self._copy(load, slots, keys, body)
+        scales = [self._scale(*_of_key(offsets, key)) for key in keys]
+        self._copy(load, offsets, keys, body)
         if T.prefetch:
             self._prefetch(load, following)
         tail.wait_empty()
-        self._copy(load, slots, keys, tail)
+        self._copy(load, offsets, keys, tail)
         for pending, section in ((1, body), (0, tail)):
             cp_async.wait(pending)
             for key, scale in zip(keys, scales, strict=True):
@@ -187,20 +193,20 @@ class Quantised(_OneByOne):
             tma.store_fence()
             load.finish(section)
 
-    def _scale(self, slot: Int32) -> Float32:
+    def _scale(self, place: Int64, valid: Int32) -> Float32:
         """One of a key's four scales."""
-        scales = cute.recast_ptr(self.keys.address(slot, SCALES_OFFSET), dtype=Float32)
-        return memory.load_if(slot >= 0, scales + (threads.lane_index() & 3))[0]
+        scales = cute.recast_ptr(self.keys.address(place, SCALES_OFFSET), dtype=Float32)
+        return memory.load_if(valid > 0, scales + (threads.lane_index() & 3))[0]
 
-    def _copy(self, load: Load, slots: Int32, keys: list[Int32], section: Section) -> None:
+    def _copy(self, load: Load, offsets: Int64, keys: list[Int32], section: Section) -> None:
         quarter = threads.lane_index() & 3
         for key in keys:
-            slot, units = threads.shuffle(slots, key), _units(load, section, key)
-            valid, values = Int32(cutlass.select_(slot < 0, 0, 16)), self.keys.address(slot, 16 * quarter)
+            (place, valid), units = _of_key(offsets, key), _units(load, section, key)
+            values = self.keys.address(place, 16 * quarter)
             for panel, offset in section.panels(ROPE):
                 cp_async.copy(units[0] + offset, values + panel * SPAN, valid=valid, l2_fetch=0)
             for half, unit in enumerate(_rope_units(load, section, key)):
-                rope = self.keys.address(slot, 32 * quarter) + (ROPE_OFFSET + 16 * half)
+                rope = self.keys.address(place, 32 * quarter) + (ROPE_OFFSET + 16 * half)
                 cp_async.copy(unit, rope, valid=valid, l2_fetch=0)
         cp_async.commit()
 
@@ -209,7 +215,7 @@ class Quantised(_OneByOne):
         """Bring the next block's keys into L2, since nothing else overlaps their latency."""
         slot, lane = self.keys.slot(following, load.position + BLOCK + _key(), load.end), threads.lane_index()
         if (slot >= 0) & (lane >= load.first_own) & (lane < load.first_own + load.own_keys):
-            bulk.prefetch(self.keys.address(slot), QUANTISED_BYTES)
+            bulk.prefetch(self.keys.address(self.keys.offset(slot)), QUANTISED_BYTES)
 
 
 def _units(load: Load, section: Section, key: Int32) -> list[cute.Pointer]:

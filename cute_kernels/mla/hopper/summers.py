@@ -6,6 +6,7 @@ from cutlass import Float32, Int32
 
 from cute_kernels.mla.hopper.attention import Attention
 from cute_kernels.mla.hopper.shared import PANEL_BYTES, TAIL, Queued, Stage, fragment_row
+from cute_kernels.mla.hopper.tune import T, mark
 from cute_kernels.mla.problem import BLOCK
 from cute_kernels.mla.tiles import ROWS, SPAN
 from primitives import matrix, mbarrier, smem, threads, tma, wgmma
@@ -25,8 +26,9 @@ def add_up(attention: Attention, half: Int32) -> None:
         sums = (_zeros(1), _zeros(_BODY_PANELS))
         for left in cutlass.range(blocks, 0, -1, unroll=1):
             stage = stage.next()
-            _add_block(attention, sums, stage, half, releases=Int32(left > 1))
+            _add_block(attention, sums, stage, half, releases=Int32(left > 1), at=(queued.number, blocks - left))
         _store(attention, sums, stage, queued, half)
+        mark(9, queued.number, blocks - 1)
         stage, queued = stage.next(), queued.done()
         blocks = queued.wait()
 
@@ -43,21 +45,27 @@ def _starts(stage: Stage, half: Int32) -> tuple[cute.Pointer, cute.Pointer]:
     return tail, smem.element(stage.body.start, half, _BODY_PANELS * PANEL_BYTES)
 
 
-def _add_block(attention: Attention, sums: Sums, stage: Stage, half: Int32, releases: Int32) -> None:
+def _add_block(attention: Attention, sums: Sums, stage: Stage, half: Int32, releases: Int32, at: tuple[Int32, Int32]) -> None:
     dtype = attention.queries.dtype
     mbarrier.wait(stage.scored, stage.body_at.parity, name="the barrier of a stage's weights")
+    mark(5, *at)
+    if T.fence == 1:
+        tma.store_fence()
     factors, weights = stage.factors.load(), smem.tensor(stage.rope, dtype, (ROWS, BLOCK), (BLOCK, 1), 128)
     for part in sums:
         for i in range(cute.size(part)):
             part[i] *= factors[i // 2 % 2]
     wgmma.fence(*sums)
+    mark(6, *at)
     for part, start in zip(sums, _starts(stage, half), strict=True):
         shape = (SPAN, 2 * cute.size(part) // SPAN), BLOCK
         wgmma.mma(part, weights, smem.tensor(start, dtype, shape, ((1, BLOCK * SPAN), SPAN), 128))
         wgmma.commit()
     wgmma.wait(1)
     stage.tail.release(attention.sharers, releases)
+    mark(7, *at)
     wgmma.wait(0, *sums)
+    mark(8, *at)
     stage.body.release(attention.sharers, releases)
 
 
