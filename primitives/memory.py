@@ -72,6 +72,12 @@ def _access_bytes(dtype: type[Numeric], count: int) -> int:
     return count * dtype.width // 8
 
 
+@primitive(SM75)
+def prefetch(source: Memory) -> None:
+    """`prefetch.global.L2` (sm_75+): start fetching the line that holds `source` into L2. Any thread calls it."""
+    asm("prefetch.global.L2 [$at];", at=global_address("source", source, 1))
+
+
 @primitive(SM80)
 def discard(line: Memory) -> None:
     """`discard.global.L2` (sm_80+): drop 128 aligned bytes from L2 without writing them back. Any thread calls it.

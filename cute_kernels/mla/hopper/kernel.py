@@ -16,7 +16,7 @@ import cutlass.cute as cute
 from cute_kernels.mla.hopper import loaders, scorers, shared, summers
 from cute_kernels.mla.hopper.attention import Attention
 from cute_kernels.mla.hopper.sources import Gathered, Pages, Quantised, Source
-from cute_kernels.mla.hopper.tune import T
+from cute_kernels.mla.hopper.tune import T, mark
 from cute_kernels.mla.keys import Indexed, Paged
 from cute_kernels.mla.partition import Partition
 from cute_kernels.mla.problem import Problem
@@ -52,6 +52,7 @@ def launch(problem: Problem, partition: Partition, statistics: Statistics, outpu
 @cute.kernel
 def hopper_attention(attention: Attention, source: Source, tune: cutlass.Constexpr) -> None:
     warp = threads.warp_index()
+    mark(11, 2, 63)
     if warp == 0:
         shared.set_up(source.fills(attention.sharers), attention.sharers)
     if warp == 1:
@@ -63,6 +64,7 @@ def hopper_attention(attention: Attention, source: Source, tune: cutlass.Constex
     else:
         threads.sync()
     grid.follow_previous()
+    mark(12, 2, 63)
     if warp < shared.WARPS:
         threads.grow_registers(T.regs[0])
         scorers.score(attention)

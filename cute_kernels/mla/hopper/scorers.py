@@ -31,18 +31,19 @@ def score(attention: Attention) -> None:
     blocks = queued.wait()
     while blocks > 0:
         queries = cute.make_rmem_tensor(HELD * SPAN // 2, attention.queries.dtype)
-        _take_queries(attention, queries, stage)
-        rows = (Softmax.empty(), Softmax.empty())
+        _take_queries(attention, queries, stage, queued)
+        rows, stage, previous = (Softmax.empty(), Softmax.empty()), stage.after_queries(), stage
         for block in cutlass.range(blocks, unroll=1):
-            previous, stage = stage, stage.next()
             scores = cute.make_rmem_tensor(BLOCK // 2, Float32)
             mark(0, queued.number, block)
-            _multiply(attention, scores, queries, stage, previous, (queued.number, block))
+            _multiply(attention, scores, queries, stage, previous, block > 0, (queued.number, block))
             _mask(attention, scores, stage, queued)
             mark(4, queued.number, block)
             rows = _weigh(attention, scores, rows, stage)
-        _finish(attention, rows, stage, queued)
-        stage, queued = stage.next(), queued.done()
+            _signal(stage.weighed, block < blocks - 1)
+            stage, previous = stage.next(), stage
+        _finish(attention, rows, previous, queued)
+        queued = queued.done()
         blocks = queued.wait()
 
 
@@ -55,54 +56,65 @@ def _row(half: int) -> Int32:
     return (thread >> 5) * 16 + (thread >> 2 & 7) + 8 * half
 
 
-def _take_queries(attention: Attention, queries: cute.Tensor, stage: Stage) -> None:
-    """Move the queries out of their stage, and release it in place of the summers."""
-    for section in stage.sections:
-        section.wait_full()
-        for panel, offset in section.panels(attention.panels):
-            passing = cute.make_rmem_tensor(SPAN // 2, queries.element_type)
-            fragments = _part(queries, panel * SPAN // 2, SPAN // 2) if panel < HELD else passing
-            for step in range(_STEPS):
-                matrix.load(_part(fragments, 8 * step, 8), fragment_row(section.start, step) + offset)
-            for step in range(_STEPS * (panel >= HELD)):
-                matrix.store(fragment_row(shared.query_panel(panel), step), _part(passing, 8 * step, 8))
-        tma.store_fence()
-        threads.sync_warp()
-        section.release(attention.sharers, times=2)
+def _signal(barrier: cute.Pointer, when: Boolean | bool = True) -> None:
+    mbarrier.arrive(barrier, when=(threads.lane_index() == 0) & when)
 
 
-def _multiply(attention: Attention, scores: cute.Tensor, queries: cute.Tensor, stage: Stage, previous: Stage, at: tuple[Int32, Int32]) -> None:
-    """Score a block, and pass the one before it on to the summers.
+def _take_queries(attention: Attention, queries: cute.Tensor, stage: Stage, queued: Queued) -> None:
+    """Move the queries out of a body, and release it in place of the summers."""
+    stage.body.wait_full()
+    for panel, offset in stage.body.panels(HELD):
+        for step in range(_STEPS):
+            matrix.load(_part(queries, 8 * (_STEPS * panel + step), 8), fragment_row(stage.body.start, step) + offset)
+    threads.sync_warp()
+    stage.body.release(attention.sharers, times=2)
+    ring, cursor = queued.queries
+    ring.wait_full(cursor)
 
-    They get it when these scores are nearly done, so that their products run during the softmax that follows. If the
-    keys are late, they get it at once.
+
+def _multiply(
+    attention: Attention,
+    scores: cute.Tensor,
+    queries: cute.Tensor,
+    stage: Stage,
+    previous: Stage,
+    owed: Boolean,
+    at: tuple,
+) -> None:
+    """Score a block, and give the summers their turn at the `previous` one, if it is `owed`.
+
+    Their products would hold up these, so they wait until these are issued, and then run during the softmax. If the
+    keys are late, they go at once.
     """
-    dtype, leader = queries.element_type, threads.lane_index() == 0
 
     def panels(start: cute.Pointer, count: int) -> cute.Tensor:
-        return smem.tensor(start, dtype, (ROWS, (SPAN, count)), (SPAN, (1, ROWS * SPAN)), 128)
+        return smem.tensor(start, queries.element_type, (ROWS, (SPAN, count)), (SPAN, (1, ROWS * SPAN)), 128)
 
-    def add(first: int, end: int) -> None:
-        part = _part(queries, first * SPAN // 2, (end - first) * SPAN // 2)
-        wgmma.mma(scores, part, panels(stage.body.start + first * PANEL_BYTES, end - first), accumulate=first > 0)
+    def turn(position: int) -> None:
+        if T.publish == position:
+            _signal(previous.turn, owed & on_time)
 
     on_time = mbarrier.test(stage.body.full, stage.body_at.parity) if T.early else Boolean(True)
-    mbarrier.arrive(previous.scored, when=leader & ~on_time)
+    _signal(previous.turn, owed & ~on_time)
     stage.body.wait_full()
     mark(1, *at)
     wgmma.fence()
-    add(0, T.publish)
-    mbarrier.arrive(previous.scored, when=leader & on_time)
-    if T.publish < HELD:
-        add(T.publish, HELD)
+    if not T.ablate:
+        wgmma.mma(scores, queries, panels(stage.body.start, HELD), accumulate=False)
+    turn(6)
     if attention.panels > ROPE:
-        wgmma.mma(scores, panels(shared.query_panel(ROPE), 1), panels(stage.rope, 1))
+        wgmma.mma(scores, panels(shared.query_panel(ROPE), 1), panels(stage.rope, 1), accumulate=not T.ablate)
     wgmma.commit()
     mark(2, *at)
     stage.tail.wait_full()
     mark(3, *at)
+    turn(7)
     wgmma.fence()
-    wgmma.mma(scores, panels(shared.query_panel(TAIL[0]), len(TAIL)), panels(stage.tail.start, len(TAIL)))
+    for i, panel in enumerate(TAIL * (not T.ablate)):
+        wgmma.mma(scores, panels(shared.query_panel(panel), 1), panels(stage.tail.start + i * PANEL_BYTES, 1))
+        turn(8 + i)
+    if T.ablate:
+        turn(T.publish)
     wgmma.commit()
 
 
@@ -137,7 +149,7 @@ def _weigh(attention: Attention, scores: cute.Tensor, rows: Rows, stage: Stage) 
             for i, value in zip(places, values, strict=True):
                 weights[i] = value
         matrix.store(fragment_row(stage.rope, step), weights.load().to(attention.queries.dtype))
-    if T.fence == 0:
+    if T.fence != 1:
         tma.store_fence()
     threads.sync_warp()
     return raised[0], raised[1]
@@ -145,6 +157,7 @@ def _weigh(attention: Attention, scores: cute.Tensor, rows: Rows, stage: Stage) 
 
 def _finish(attention: Attention, rows: Rows, stage: Stage, queued: Queued) -> None:
     """Pass on the last block with the normalisers, and store the statistics. Two lanes of a quad take each row."""
+    queued.queries[0].release(0, when=threads.lane_index() == 0)
     statistics, half = attention.statistics, threads.lane_index() & 1
     totals = [across_lanes(Float32.__add__, row.total, _QUAD) for row in rows]
     peak, total = (Float32(cutlass.select_(half == 0, *pair)) for pair in ([row.peak for row in rows], totals))
@@ -152,7 +165,8 @@ def _finish(attention: Attention, rows: Rows, stage: Stage, queued: Queued) -> N
     place, inside = attention.partition.tiles.row(queued.tile, row)
     stage.normalisers[half] = softmax.normaliser(statistics.sink(place, inside & (slot < 0)))
     threads.sync_warp()
-    mbarrier.arrive(stage.scored, when=threads.lane_index() == 0)
+    _signal(stage.weighed)
+    _signal(stage.turn)
     writes = inside & (threads.lane_index() & 2 == 0)
     statistics.store(place, softmax, writes & (slot < 0))
     statistics.store_partial(slot, row, softmax, writes & (slot >= 0))

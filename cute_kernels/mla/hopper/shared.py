@@ -1,10 +1,11 @@
 """The block's shared memory: the stages, what the warpgroups tell each other of them, and the queue of pieces.
 
-A stage is nine swizzled panels of 64 rows by 64 columns, which hold a tile's queries or a block of keys. Once the keys
-are scored, their weights replace the last panel, and after a piece's last block its output replaces the other eight.
+A stage is nine swizzled panels of 64 rows by 64 columns, which hold a block of keys. Once the keys are scored, their
+weights replace the last panel, and after a piece's last block its output replaces the other eight.
 
 Three stages do not quite fit. So a stage has a *body* of seven panels, of which there are three, and a *tail* of two,
-of which there are two. The tail is scored last and summed first.
+of which there are two. The tail is scored last and summed first. Before each piece, a body carries the queries that
+the scorers hold in registers.
 """
 
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ WARPS = 4
 """Those of a warpgroup."""
 
 _QUEUED = 4
-_TAIL_RING, _SCORED, _QUEUE_RING, _QUEUE, _NOTES = 64, 96, 128, 256, 512
+_TAIL_RING, _WEIGHTS_RING, _QUEUE_RING, _QUERY_RING, _QUEUE, _NOTES = 64, 96, 128, 192, 256, 512
 _NOTE_BYTES = 3 * 256 + 64
 _QUERIES = 3072
 _TAILS = _QUERIES + (ROPE + 1 - HELD) * PANEL_BYTES
@@ -109,6 +110,9 @@ class Stage:
     def next(self) -> "Stage":
         return Stage(self.body.next().cursor, self.tail.next().cursor)
 
+    def after_queries(self) -> "Stage":
+        return Stage(self.body.next().cursor, self.tail_at)
+
     @property
     def body(self) -> Section:
         return Section(self.body_at, True)
@@ -127,9 +131,14 @@ class Stage:
         return self.body.start + BODY.index(ROPE) * PANEL_BYTES
 
     @property
-    def scored(self) -> cute.Pointer:
-        """The barrier whose phase ends when the weights and factors are written."""
-        return mbarrier.at(smem.dynamic(_SCORED)) + self.body_at.stage
+    def weighed(self) -> cute.Pointer:
+        """The barrier whose phase ends when the weights and factors are written. Its parity is the tail's."""
+        return mbarrier.at(smem.dynamic(_WEIGHTS_RING)) + 2 * self.tail_at.stage
+
+    @property
+    def turn(self) -> cute.Pointer:
+        """The same, for when the scorers leave the tensor cores to the summers."""
+        return self.weighed + 1
 
     @property
     def positions(self) -> cute.Tensor:
@@ -186,14 +195,18 @@ class Queued:
         """The keys that the tile's first token sees."""
         return self._fields[5]
 
-    @cute.jit
+    @property
+    def queries(self) -> tuple[Ring, Cursor]:
+        """The ring of one stage that guards the piece's `query_panel`s."""
+        return Ring.at(smem.dynamic(_QUERY_RING), 1), Cursor(Int32(0), self.number & 1)
+
     def put(self, tile: Place, slot: Int32, visible: Int32, blocks: Int32) -> None:
-        """The warpgroup of loaders."""
-        if thread_in_group() == 0:
-            self.ring().wait_empty(self.cursor)
-            self._write(*tile.index, slot, visible, blocks)
-            mbarrier.arrive(self.ring().full(self.cursor.stage))
+        """One whole warp, whose lanes all write the same."""
+        self.ring().wait_empty(self.cursor)
+        for i, number in enumerate((*tile.index, slot, visible, blocks)):
+            self._fields[i] = number
         threads.sync_warp()
+        mbarrier.arrive(self.ring().full(self.cursor.stage), when=threads.lane_index() == 0)
 
     def wait(self) -> Int32:
         """Whole warps: wait for the piece, and return its number of blocks."""
@@ -210,10 +223,6 @@ class Queued:
     def _fields(self) -> cute.Tensor:
         return smem.tensor(smem.element(smem.dynamic(_QUEUE), self.cursor.stage, 32), Int32, (8,), (1,))
 
-    def _write(self, *numbers: Int32) -> None:
-        for i, number in enumerate(numbers):
-            self._fields[i] = number
-
 
 @cute.jit
 def set_up(fills: Constexpr[int], sharers: Constexpr[int]) -> None:
@@ -223,8 +232,11 @@ def set_up(fills: Constexpr[int], sharers: Constexpr[int]) -> None:
     for i in cutlass.range_constexpr(2):
         if lane < stage.sections[i].ring.stages:
             stage.sections[i].ring.init_stage(lane, releases=2 * WARPS * sharers, fills=fills)
-    if lane < BODIES:
-        mbarrier.init(stage.scored, WARPS)
+    if lane < TAILS:
+        mbarrier.init(stage.weighed, WARPS)
+        mbarrier.init(stage.turn, WARPS)
+    if lane == 0:
+        Queued(lane).queries[0].init_stage(0, releases=WARPS)
     if lane < _QUEUED:
         Queued.ring().init_stage(lane, releases=3 * WARPS)
     mbarrier.fence_init()

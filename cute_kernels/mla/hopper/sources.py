@@ -4,16 +4,16 @@ In a cluster, each block fetches half of the keys and writes them to both.
 """
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import BFloat16, Constexpr, Float32, Int32, Int64, Uint32
+from cutlass import BFloat16, Boolean, Constexpr, Float32, Int32, Int64, Uint32
 
-from cute_kernels.mla.hopper.shared import ROPE, ROW_BYTES, WARPS, Section, Stage, swizzled
-from cute_kernels.mla.hopper.tune import T
+from cute_kernels.mla.hopper.shared import ROPE, ROW_BYTES, TAIL, WARPS, Section, Stage, swizzled
+from cute_kernels.mla.hopper.tune import T, mark
 from cute_kernels.mla.keys import MISSING, NOWHERE, RUN, Indexed, Paged, Run
-from cute_kernels.mla.problem import BLOCK, QUANTISED_BYTES, ROPE_OFFSET, SCALE_GROUP, SCALES_OFFSET
+from cute_kernels.mla.problem import BLOCK, ROPE_OFFSET, SCALE_GROUP, SCALES_OFFSET
 from cute_kernels.mla.tiles import SPAN, Place
 from primitives import bulk, cache, cluster, cp_async, mbarrier, memory, packed, smem, threads, tma
 
@@ -86,6 +86,7 @@ class Pages:
     """A paged cache, through TMA."""
 
     keys: Paged
+    lag: ClassVar[int] = 0
 
     def fills(self, sharers: int) -> int:
         return WARPS
@@ -96,10 +97,12 @@ class Pages:
     def fetch(self, tile: Place, position: Int32, end: Int32) -> Entry:
         return self.keys.fetch(tile, position, end)
 
-    def load(self, load: Load, entry: Entry, following: Entry) -> None:
+    def load(self, load: Load, entry: Entry) -> None:
         run = self.keys.run(entry, load.tile, load.position, load.end)
         load.describe(run.position(_key()), load.visible)
         self._copy(load, run, load.stage.body)
+        if T.prefetch:
+            self._prefetch(load, run)
         load.stage.tail.wait_empty()
         self._copy(load, run, load.stage.tail)
 
@@ -113,6 +116,14 @@ class Pages:
                 for panel, offset in panels:
                     at, everyone = (panel * SPAN, *run.coordinates), 3 if load.sharers > 1 else None
                     tma.load(rows + offset, self.keys.map, at, section.full, multicast=everyone, policy=_policy())
+
+    @cute.jit
+    def _prefetch(self, load: Load, run: Run) -> None:
+        """A tail is free too late to wait for memory, so it is brought into L2 with its body."""
+        if load.sharers == 1 or (load.warp & 1) == cluster.rank():
+            if threads.elect():
+                for panel in TAIL:
+                    tma.prefetch(self.keys.map, (panel * SPAN, *run.coordinates))
 
 
 @dataclass(frozen=True)
@@ -130,12 +141,17 @@ class _OneByOne:
 class Gathered(_OneByOne):
     """16-bit keys, through `cp.async` with eight lanes to a key. A bulk copy passes them on to the other block."""
 
+    lag: ClassVar[int] = 0
+
     def fills(self, sharers: int) -> int:
         return WARPS + (32 * WARPS if sharers == 1 else 0)
 
-    def load(self, load: Load, entry: Entry, following: Entry) -> None:
+    def load(self, load: Load, entry: Entry) -> None:
         offsets = load.offsets(self.keys, entry)
         self._copy(load, offsets, load.stage.body)
+        if T.prefetch:
+            line = TAIL[0] + (threads.lane_index() >> 4)
+            memory.prefetch(self.keys.address(offsets, line * ROW_BYTES))
         load.stage.tail.wait_empty()
         self._copy(load, offsets, load.stage.tail)
 
@@ -171,51 +187,47 @@ class Gathered(_OneByOne):
 class Quantised(_OneByOne):
     """fp8 keys, with four lanes to a key. Each lane copies 16 values to where half of them belong, and widens them.
 
-    So the bytes on their way take neither registers nor shared memory of their own.
+    So the bytes on their way take neither registers nor shared memory of their own, and a block is widened while the
+    next one arrives. A key's scales wait beside the lane's last values in each section.
     """
+
+    lag: ClassVar[int] = 1
 
     def fills(self, sharers: int) -> int:
         return WARPS
 
-    def load(self, load: Load, entry: Entry, following: Entry) -> None:
-        offsets, (body, tail) = load.offsets(self.keys, entry), load.stage.sections
-        keys = [load.first_own + first + (threads.lane_index() >> 2) for first in range(0, load.own_keys, 8)]
-        scales = [self._scale(*_of_key(offsets, key)) for key in keys]
-        self._copy(load, offsets, keys, body)
-        if T.prefetch:
-            self._prefetch(load, following)
-        tail.wait_empty()
-        self._copy(load, offsets, keys, tail)
-        for pending, section in ((1, body), (0, tail)):
-            cp_async.wait(pending)
-            for key, scale in zip(keys, scales, strict=True):
-                _widen(load, section, key, scale)
-            tma.store_fence()
-            load.finish(section)
-
-    def _scale(self, place: Int64, valid: Int32) -> Float32:
-        """One of a key's four scales."""
-        scales = cute.recast_ptr(self.keys.address(place, SCALES_OFFSET), dtype=Float32)
-        return memory.load_if(valid > 0, scales + (threads.lane_index() & 3))[0]
-
-    def _copy(self, load: Load, offsets: Int64, keys: list[Int32], section: Section) -> None:
-        quarter = threads.lane_index() & 3
-        for key in keys:
-            (place, valid), units = _of_key(offsets, key), _units(load, section, key)
-            values = self.keys.address(place, 16 * quarter)
-            for panel, offset in section.panels(ROPE):
-                cp_async.copy(units[0] + offset, values + panel * SPAN, valid=valid, l2_fetch=0)
-            for half, unit in enumerate(_rope_units(load, section, key)):
-                rope = self.keys.address(place, 32 * quarter) + (ROPE_OFFSET + 16 * half)
-                cp_async.copy(unit, rope, valid=valid, l2_fetch=0)
+    @cute.jit
+    def overlap(self, load: Load, entry: Entry, starts: Boolean, previous: Stage, ends: Boolean, at: tuple) -> None:
+        """Start copying a block if there is one, and widen the `previous` block if there is one."""
+        if starts:
+            self._copy(load, load.offsets(self.keys, entry), load.stage.body)
+        cp_async.commit()
+        mark(11, *at)
+        if ends:
+            cp_async.wait(2)
+            mark(12, *at)
+            _widen(load, previous.body)
+            mark(15, *at)
+            cp_async.wait(1)
+            _widen(load, previous.tail)
+        if starts:
+            load.stage.tail.wait_empty()
+            self._copy(load, self.keys.offset(self.keys.slot(entry, load.position + _key(), load.end)), load.stage.tail)
         cp_async.commit()
 
     @cute.jit
-    def _prefetch(self, load: Load, following: Entry) -> None:
-        """Bring the next block's keys into L2, since nothing else overlaps their latency."""
-        slot, lane = self.keys.slot(following, load.position + BLOCK + _key(), load.end), threads.lane_index()
-        if (slot >= 0) & (lane >= load.first_own) & (lane < load.first_own + load.own_keys):
-            bulk.prefetch(self.keys.address(self.keys.offset(slot)), QUANTISED_BYTES)
+    def _copy(self, load: Load, offsets: Int64, section: Section) -> None:
+        quarter, panels = threads.lane_index() & 3, section.panels(ROPE)
+        for first in cutlass.range(0, load.own_keys, 8, unroll=1):
+            key = load.first_own + first + (threads.lane_index() >> 2)
+            (place, valid), units = _of_key(offsets, key), _units(load, section, key)
+            values, scales = self.keys.address(place, 16 * quarter), self.keys.address(place, SCALES_OFFSET)
+            for panel, offset in panels:
+                cp_async.copy(units[0] + offset, values + panel * SPAN, valid=valid, l2_fetch=T.l2)
+            cp_async.copy(units[1] + panels[-1][1], scales, valid=valid, l2_fetch=T.l2)
+            for half, unit in enumerate(_rope_units(load, section, key)):
+                rope = self.keys.address(place, 32 * quarter) + (ROPE_OFFSET + 16 * half)
+                cp_async.copy(unit, rope, valid=valid, l2_fetch=T.l2)
 
 
 def _units(load: Load, section: Section, key: Int32) -> list[cute.Pointer]:
@@ -229,14 +241,21 @@ def _rope_units(load: Load, section: Section, key: Int32) -> list[cute.Pointer]:
     return [unit + offset for offset in offsets for unit in _units(load, section, key)]
 
 
-def _widen(load: Load, section: Section, key: Int32, scales: Float32) -> None:
+@cute.jit
+def _widen(load: Load, section: Section) -> None:
+    for first in cutlass.range(0, load.own_keys, 8, unroll=1):
+        _widen_key(load, section, load.first_own + first + (threads.lane_index() >> 2))
+    if cutlass.const_expr(T.fence != 2):
+        tma.store_fence()
+    load.finish(section)
+
+
+def _widen_key(load: Load, section: Section, key: Int32) -> None:
     """Each panel's bytes are read before the panel before it is written, so that the two overlap."""
-    units, quad, panels = _units(load, section, key), threads.lane_index() & 28, section.panels(ROPE)
-    ahead = _vector(units[0]).load()
+    units, panels = _units(load, section, key), section.panels(ROPE)
+    ahead, scales = _vector(units[0]).load(), _vector(units[1] + panels[-1][1], Float32).load().to(BFloat16)
     for i, (panel, offset) in enumerate(panels):
-        if panel * SPAN % SCALE_GROUP == 0:
-            scale = threads.shuffle(scales, quad + panel * SPAN // SCALE_GROUP).to(BFloat16)
-        words = ahead
+        words, scale = ahead, scales[panel * SPAN // SCALE_GROUP]
         if i + 1 < len(panels):
             ahead = _vector(units[0] + panels[i + 1][1]).load()
         for half, unit in enumerate(units):

@@ -2,10 +2,10 @@
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Float32, Int32
+from cutlass import Constexpr, Float32, Int32
 
 from cute_kernels.mla.hopper.attention import Attention
-from cute_kernels.mla.hopper.shared import PANEL_BYTES, TAIL, Queued, Stage, fragment_row
+from cute_kernels.mla.hopper.shared import PANEL_BYTES, TAIL, WARPS, Queued, Stage, fragment_row
 from cute_kernels.mla.hopper.tune import T, mark
 from cute_kernels.mla.problem import BLOCK
 from cute_kernels.mla.tiles import ROWS, SPAN
@@ -24,12 +24,13 @@ def add_up(attention: Attention, half: Int32) -> None:
     blocks = queued.wait()
     while blocks > 0:
         sums = (_zeros(1), _zeros(_BODY_PANELS))
+        last, stage = stage, stage.after_queries()
         for left in cutlass.range(blocks, 0, -1, unroll=1):
-            stage = stage.next()
             _add_block(attention, sums, stage, half, releases=Int32(left > 1), at=(queued.number, blocks - left))
-        _store(attention, sums, stage, queued, half)
+            last, stage = stage, stage.next()
+        _store(attention, sums, last, queued, half)
         mark(9, queued.number, blocks - 1)
-        stage, queued = stage.next(), queued.done()
+        queued = queued.done()
         blocks = queued.wait()
 
 
@@ -45,21 +46,32 @@ def _starts(stage: Stage, half: Int32) -> tuple[cute.Pointer, cute.Pointer]:
     return tail, smem.element(stage.body.start, half, _BODY_PANELS * PANEL_BYTES)
 
 
-def _add_block(attention: Attention, sums: Sums, stage: Stage, half: Int32, releases: Int32, at: tuple[Int32, Int32]) -> None:
+@cute.jit
+def _rescale(sums: Sums, factors: cute.TensorSSA) -> None:
+    if not T.skip or cute.arch.vote_any_sync((factors[0] != 1) | (factors[1] != 1)):
+        for part in cutlass.range_constexpr(2):
+            for i in cutlass.range_constexpr(cute.size(sums[part])):
+                sums[part][i] *= factors[i // 2 % 2]
+
+
+def _add_block(
+    attention: Attention, sums: Sums, stage: Stage, half: Int32, releases: Int32, at: tuple[Int32, Int32]
+) -> None:
     dtype = attention.queries.dtype
-    mbarrier.wait(stage.scored, stage.body_at.parity, name="the barrier of a stage's weights")
+    mbarrier.wait(stage.weighed, stage.tail_at.parity, name="the barrier of a stage's weights")
     mark(5, *at)
     if T.fence == 1:
         tma.store_fence()
     factors, weights = stage.factors.load(), smem.tensor(stage.rope, dtype, (ROWS, BLOCK), (BLOCK, 1), 128)
-    for part in sums:
-        for i in range(cute.size(part)):
-            part[i] *= factors[i // 2 % 2]
+    _rescale(sums, factors)
     wgmma.fence(*sums)
+    mbarrier.wait(stage.turn, stage.tail_at.parity, name="the barrier of the summers' turn")
     mark(6, *at)
+    wgmma.fence()
     for part, start in zip(sums, _starts(stage, half), strict=True):
         shape = (SPAN, 2 * cute.size(part) // SPAN), BLOCK
-        wgmma.mma(part, weights, smem.tensor(start, dtype, shape, ((1, BLOCK * SPAN), SPAN), 128))
+        if not T.ablate:
+            wgmma.mma(part, weights, smem.tensor(start, dtype, shape, ((1, BLOCK * SPAN), SPAN), 128))
         wgmma.commit()
     wgmma.wait(1)
     stage.tail.release(attention.sharers, releases)
@@ -70,33 +82,34 @@ def _add_block(attention: Attention, sums: Sums, stage: Stage, half: Int32, rele
 
 
 def _store(attention: Attention, sums: Sums, stage: Stage, queued: Queued, half: Int32) -> None:
-    """The output leaves through the panels of the values that this warpgroup has just summed."""
-    normalisers = stage.normalisers.load()
+    """The output leaves through the panels of the values that this warpgroup has just summed, the tail's first."""
+    normalisers, panels = stage.normalisers.load(), (TAIL[0] + half, half * _BODY_PANELS)
     threads.sync(_FIRST_BARRIER + half, 128)
-    for part, start in zip(sums, _starts(stage, half), strict=True):
+    for sender, (part, start) in enumerate(zip(sums, _starts(stage, half), strict=True)):
         for step in range(cute.size(part) // 8):
             values = cute.make_rmem_tensor(8, Float32)
             for i in range(8):
                 values[i] = part[8 * step + i] * normalisers[i // 2 % 2]
             row = fragment_row(start, step % 4) + step // 4 * PANEL_BYTES
             matrix.store(row, values.load().to(attention.queries.dtype))
-    tma.store_fence()
-    threads.sync(_FIRST_BARRIER + half, 128)
-    _send(attention, stage, queued, half)
-    for section in stage.sections:
-        section.release(attention.sharers)
+        tma.store_fence()
+        threads.sync(_FIRST_BARRIER + half, 128)
+        _send(attention, queued, start, panels[sender], 2 * cute.size(part) // SPAN, sender)
+    warp = threads.warp_index() & 3
+    tma.store_wait()
+    threads.sync_warp()
+    stage.tail.release(attention.sharers, Int32(warp == 0) * WARPS)
+    stage.body.release(attention.sharers, Int32(warp == 1) * WARPS)
 
 
 @cute.jit
-def _send(attention: Attention, stage: Stage, queued: Queued, half: Int32) -> None:
-    """Each warp stores a panel."""
-    warp, (tail, body) = threads.warp_index() & 3, _starts(stage, half)
-    if threads.elect():
-        if warp < _BODY_PANELS:
-            panel = smem.element(body, warp, PANEL_BYTES)
-            attention.outputs.store(queued.tile, queued.slot, (half * _BODY_PANELS + warp) * SPAN, panel)
-        else:
-            attention.outputs.store(queued.tile, queued.slot, (TAIL[0] + half) * SPAN, tail)
-        tma.store_commit()
-        tma.store_wait()
-    threads.sync_warp()
+def _send(
+    attention: Attention, queued: Queued, start: cute.Pointer, first: Int32, count: Constexpr[int], warp: Constexpr[int]
+) -> None:
+    """One warp stores `count` panels."""
+    if threads.warp_index() & 3 == warp:
+        if threads.elect():
+            for i in cutlass.range(count, unroll=1):
+                panel = smem.element(start, i, PANEL_BYTES)
+                attention.outputs.store(queued.tile, queued.slot, (first + i) * SPAN, panel)
+            tma.store_commit()

@@ -15,7 +15,9 @@ class Tune:
     forward: bool = False
     cluster: bool = False
     regs: tuple[int, int, int] = (160, 160, 32)
-    publish: int = 5
+    publish: int = 8
+    ablate: bool = False
+    skip: bool = False
     early: bool = True
     prefetch: bool = True
     policy: int = 0
@@ -30,8 +32,8 @@ class Tune:
 T = Tune()
 
 
-def mark(event: int, piece: Any, block: Any) -> None:
+def mark(event: int, piece: Any = 0, block: Any = 0) -> None:
     if T.trace:
         when = (cute.arch.block_idx()[0] == 0) & (cute.arch.thread_idx()[0] & 127 == 0) & (piece < 3) & (block < 64)
-        at = cute.make_ptr(Int32, Int64(T.trace), AddressSpace.gmem, assumed_align=4) + ((piece * 64 + block) * 16 + event)
-        memory.store_if(when, at, Int32(cute.arch.clock()))
+        at = cute.make_ptr(Int32, Int64(T.trace), AddressSpace.gmem, assumed_align=4)
+        memory.store_if(when, at + ((piece * 64 + block) * 16 + event), Int32(cute.arch.clock()))
