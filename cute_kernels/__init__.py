@@ -6,6 +6,7 @@ from cute_kernels.gemm.chained.api import chained_gemm
 from cute_kernels.gemm.config import GemmConfig, Tiling
 from cute_kernels.gemm.grouped.api import grouped_gemm
 from cute_kernels.gemm.preview import gemm_config
+from cute_kernels.gemm.scaled import scaled_gemm
 from cute_kernels.gemm.traced import trace_activation
 from cute_kernels.listing import listings
 from cute_kernels.movement.api import gather_rows, permute, scatter_add_rows
@@ -24,6 +25,7 @@ __all__ = [
     "listings",
     "mla",
     "permute",
+    "scaled_gemm",
     "scatter_add_rows",
     "sim",
     "simulate",

@@ -11,7 +11,7 @@ import cutlass.cute as cute
 from cutlass import BFloat16, Float32, Int32, Numeric
 
 from primitives._asm import Out, asm
-from primitives._define import SM75, SM90, SM100, primitive
+from primitives._define import SM75, SM80, SM90, SM100, primitive
 from primitives._operands import Fragment, floats, from_registers, registers
 
 
@@ -60,6 +60,17 @@ def scale_e4m3(values: Fragment, scale: BFloat16) -> cute.TensorSSA:
         for half in ("low", "high")
     ]
     return from_registers(pairs, BFloat16)
+
+
+@primitive(SM80)
+def to_tf32(a: Fragment) -> cute.TensorSSA:
+    """`cvt.rn.tf32.f32` (sm_90+; `cvt.rna` on sm_80+): floats rounded to 10 bits of fraction, at any length.
+
+    The tensor cores cut a float32 short instead.
+    """
+    text = f"cvt.{'rn' if SM90.include_current() else 'rna'}.tf32.f32 $d, $a;"
+    results = [asm(text, d=Out(Int32), a=word, pure=True)[0] for word in floats("a", a)]
+    return from_registers(results, Float32, getattr(a, "shape", None))
 
 
 @primitive(SM75)

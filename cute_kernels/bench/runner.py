@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from cute_kernels.bench import timing
 from cute_kernels.bench.case import Case, floor, h100_floor
+from cute_kernels.testing import float32_precision
 
 OURS = "ours"
 
@@ -29,17 +31,24 @@ def progress(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+def setting(case: Case) -> AbstractContextManager[None]:
+    """A case of float32 operands says which of torch's precisions it is for."""
+    return float32_precision(getattr(case, "precision", "highest"))
+
+
 def run(cases: Sequence[Case], peers: Sequence[str], interface: str) -> list[Row]:
     """Time each case through `interface`: "graph", "eager" or "compile"."""
     if any(peer.startswith("quack") for peer in peers):
         # Importing quack changes the DSL for the whole process, so our kernels are compiled before that.
         progress("compiling")
         for case in cases:
-            case.ours(*case.inputs()[0])
+            with setting(case):
+                case.ours(*case.inputs()[0])
     rows = []
     for i, case in enumerate(cases):
         progress(f"[{i + 1}/{len(cases)}] {case.name}")
-        rows.append(_measure(case, peers, interface))
+        with setting(case):
+            rows.append(_measure(case, peers, interface))
         torch.cuda.empty_cache()
     return rows
 

@@ -23,10 +23,15 @@ def input_sets(shapes: Sequence[tuple[int, ...]], dtype: torch.dtype) -> list[In
     sizes = [ceil_div(math.prod(shape), 256) * 256 for shape in shapes]
     l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
     count = max(2, 3 * l2_bytes // (sum(sizes) * dtype.itemsize) + 1)
-    drawn = torch.bfloat16 if dtype.itemsize == 1 else dtype
-    pools = [torch.randn(count, size, dtype=drawn, device="cuda").to(dtype) for size in sizes]
+    pools = [_random((count, size), dtype) for size in sizes]
     columns = [pool[:, : math.prod(shape)].unflatten(1, shape) for pool, shape in zip(pools, shapes, strict=True)]
     return list(zip(*(column.unbind() for column in columns), strict=True))
+
+
+def _random(shape: tuple[int, int], dtype: torch.dtype) -> torch.Tensor:
+    if dtype == torch.int8:
+        return torch.randint(-128, 128, shape, dtype=dtype, device="cuda")
+    return torch.randn(shape, dtype=torch.bfloat16 if dtype.itemsize == 1 else dtype, device="cuda").to(dtype)
 
 
 def _rotate(function: Callable[..., Any], sets: Sequence[Inputs], calls: int) -> None:

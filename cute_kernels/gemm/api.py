@@ -29,15 +29,16 @@ def gemm(
 ) -> Tensor:
     """`activation(a @ b + bias) + residual`, with `torch.matmul`'s shapes, in float32 and rounded once.
 
-    `a` and `b` are both bfloat16 or both float16, in any layout. `bias` is a vector with one element per column of
-    the result. The result has `out_dtype` (bfloat16, float16 or float32; by default that of `out`, or else of `a`),
-    and is written to `out` if that is given. `config` overrides the cost model. The same call gives the same bits
-    every time.
+    `a` and `b` are both bfloat16, both float16, both float32, both fp8 or both 8-bit integers, in any layout. float32
+    follows `torch.get_float32_matmul_precision()`. `bias` is a vector with one element per column of the result.
+    The result has `out_dtype` (bfloat16, float16 or float32; by default that of `out`, or else of `a`), and is
+    written to `out` if that is given. fp8 gives bfloat16 by default, and integers give exact int32.
+    `config` overrides the cost model. The same call gives the same bits every time.
 
     `activation` is None, "relu", "gelu", "gelu_tanh", "silu", or a function that `ck.trace_activation` takes.
     `residual` has the result's shape; pass `out` as `residual` to accumulate into it.
     "swiglu" and "geglu" multiply the SiLU or GELU of the first half of the columns by the second half.
-    The call follows autocast, and has a backward pass unless it has `out` or such a function.
+    The call follows autocast, and has a backward pass unless it has `out`, 8-bit operands or such a function.
     """
     if activation is not None and callable(activation):
         activation = text_of(activation)
@@ -68,6 +69,8 @@ def gemm(
         checks.refuse_gradients("ck.gemm with out", a=a, b=b, bias=bias, residual=residual, out=out)
         operators.gemm_into(*inputs, out, out_dtype, numbers)
         return out
+    if tracked and a.dtype.itemsize == 1:
+        checks.refuse_gradients("ck.gemm of 8-bit operands", a=a, b=b, bias=bias, residual=residual)
     if activation is not None and is_traced(activation):
         checks.refuse_gradients("ck.gemm with a function as activation", a=a, b=b, bias=bias, residual=residual)
     if tracked and operators.needs_sums(activation, residual):

@@ -1,21 +1,24 @@
-"""The checks of a call to `ck.gemm`, and what calls with the same layouts share."""
+"""The checks of a call to `ck.gemm` or `ck.scaled_gemm`, and what calls with the same layouts share."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from cute_kernels.gemm import architectures, shapes
+from cute_kernels.gemm import architectures, operand_types, shapes
 from cute_kernels.gemm.activation import check_name
 from cute_kernels.gemm.config import GemmConfig
+from cute_kernels.gemm.operand_types import FLOATS, FP8, INT8
 from cute_kernels.gemm.plan import Planner
+from cute_kernels.gemm.scales import BLOCK, Scale
 from cute_kernels.runtime import checks, plans
 from cute_kernels.runtime.device import device_of
 from cute_kernels.runtime.launch import Placeholder
 from cute_kernels.runtime.sequence import LaunchSequence
+from primitives import View
 
-INPUT_TYPES = (torch.bfloat16, torch.float16)
-_OUTPUT_TYPES = (*INPUT_TYPES, torch.float32)
+INPUT_TYPES = operand_types.HALVES
 
 
 def check(
@@ -27,24 +30,55 @@ def check(
     out: Tensor | None,
     out_dtype: torch.dtype | None,
     config: object,
+    scales: Sequence[Tensor] = (),
 ) -> tuple[tuple[int, ...], torch.dtype]:
-    """Refuse what `gemm` does not take, and return the shape and type of the result."""
-    checks.check_tensor("a", a, INPUT_TYPES)
-    checks.check_tensor("b", b, (a.dtype,))
-    if out_dtype not in (None, *_OUTPUT_TYPES):
-        raise TypeError(f"out_dtype is {out_dtype!r}; use one of {_OUTPUT_TYPES}")
-    for name, tensor in (("bias", bias), ("residual", residual), ("out", out)):
-        if tensor is not None:
-            checks.check_tensor(name, tensor, (out_dtype,) if name == "out" and out_dtype else _OUTPUT_TYPES)
+    """Refuse what `gemm`, or with `scales` `scaled_gemm`, does not take, and return the result's shape and type."""
+    operand_types.check_operands(a, b, (*FP8, *INT8) if scales else (*FLOATS, *FP8, *INT8))
+    types = operand_types.result_types(a.dtype, bool(scales))
+    if out_dtype not in (None, *types):
+        raise TypeError(f"out_dtype is {out_dtype!r}; use one of {types}")
+    if out is not None:
+        checks.check_tensor("out", out, (out_dtype,) if out_dtype else types)
+    dtype = out_dtype or (types[0] if out is None else out.dtype)
+    for name, value in (("bias", bias), ("residual", residual), ("activation", activation)):
+        if value is not None and name != "activation":
+            checks.check_tensor(name, value, FLOATS)
+        if value is not None and dtype == torch.int32:
+            raise ValueError(f"{name} is given and the result is torch.int32; leave it out, or pass a float out_dtype")
     check_name(activation, gated=True)
     shape = shapes.fused_shape(a, b, bias, activation, out=out, residual=residual)
+    if scales:
+        _check_scales(a, b, *scales)
     if config is not None and not isinstance(config, GemmConfig):
         raise TypeError(f"config is {config!r}; pass a ck.GemmConfig or None")
-    return shape, out_dtype or (a.dtype if out is None else out.dtype)
+    return shape, dtype
+
+
+def _check_scales(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> None:
+    for name, operand, scale, k_dim in (("a", a, scale_a, 1), ("b", b, scale_b, 0)):
+        checks.check_tensor(f"scale_{name}", scale, (torch.float32,))
+        if operand.ndim != 2:
+            raise ValueError(f"{name} has shape {tuple(operand.shape)}; with scales, reshape it to a matrix")
+        sizes = [
+            (1, (size + BLOCK - 1) // BLOCK, size)[: 2 if dim == k_dim else 3] for dim, size in enumerate(operand.shape)
+        ]
+        given = scale.shape if scale.ndim == 2 or scale.numel() != 1 else (1, 1)
+        if len(given) != 2 or not all(size in allowed for size, allowed in zip(given, sizes, strict=True)):
+            choices = " by ".join(" or ".join(dict.fromkeys(map(str, allowed))) for allowed in sizes)
+            raise ValueError(
+                f"scale_{name} has shape {tuple(scale.shape)} and {name} {tuple(operand.shape)}; "
+                f"pass one element, or a matrix of {choices}"
+            )
+
+
+def _scale(view: View, operand: View, transpose: bool) -> Scale:
+    shape, strides = (view.shape, view.strides) if len(view.shape) == 2 else ((1, 1), (0, 0))
+    order = -1 if transpose else 1
+    return Scale.of(view.restride(shape[::order], strides[::order]), operand.shape[transpose])
 
 
 class Call:
-    """The launches for all calls with the same layouts and options. They run on `(a, b, out, bias, residual)`."""
+    """The launches for all calls with the same layouts and options, on `(a, b, out, bias, residual, *scales)`."""
 
     def __init__(
         self,
@@ -56,18 +90,22 @@ class Call:
         out: Tensor | None,
         out_dtype: torch.dtype | None,
         config: GemmConfig | None,
+        scales: Sequence[Tensor] = (),
+        fast_sums: bool = False,
     ) -> None:
-        shape, dtype = check(a, b, bias, activation, residual, out, out_dtype, config)
-        self._device, self._config = device_of(a=a, b=b, bias=bias, residual=residual, out=out), config
-        self._activation = activation
-        architectures.check(self._device, config)
+        shape, dtype = check(a, b, bias, activation, residual, out, out_dtype, config, scales)
+        named = dict(zip(("scale_a", "scale_b"), scales, strict=False))
+        self._device, self._config = device_of(a=a, b=b, bias=bias, residual=residual, out=out, **named), config
+        self._activation, self._precision = activation, operand_types.precision(a.dtype, self._device, fast_sums)
+        architectures.check(self._device, config, a.dtype)
         self.allocate = plans.allocator(shape, dtype, a.device)
         self._a, self._b = plans.placeholder_view(a), plans.placeholder_view(b)
         self._out = plans.fresh_view(shape, dtype) if out is None else plans.placeholder_view(out)
         self._bias = None if bias is None else plans.placeholder_view(bias)
         self._residual = None if residual is None else plans.placeholder_view(residual)
         checks.check_writable("out", self._out)
-        self._views = (self._a, self._b, self._out, self._bias, self._residual)
+        self._scales = [plans.placeholder_view(scale) for scale in scales]
+        self._views = (self._a, self._b, self._out, self._bias, self._residual, *self._scales)
         self._spans = [0 if view is None else checks.span(view) for view in self._views]
         self.launches = self._plan(False, False, False)
         self._by_overlap = {(False, False, False): self.launches}
@@ -76,19 +114,31 @@ class Call:
         planner = Planner(self._device, self._config, [self._a.source] * copy_a + [self._b.source] * copy_b)
         if 0 not in self._out.shape:
             residual = planner.copied(self._residual) if copy_residual and self._residual else self._residual
+            scales = None
+            if self._scales and self._a.shape[1]:
+                scales = _scale(self._scales[0], self._a, False), _scale(self._scales[1], self._b, True)
             for problem in shapes.problems(self._a, self._b, self._out, self._bias, residual):
-                planner.add(replace(problem, activation=self._activation))
+                planner.add(replace(problem, activation=self._activation, scales=scales, precision=self._precision))
         return planner.sequence([Placeholder() if view is None else view.source for view in self._views])
 
     def launches_into(
-        self, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, residual: Tensor | None
+        self,
+        out: Tensor,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        scales: Sequence[Tensor] = (),
     ) -> LaunchSequence:
         """The launches for a caller's `out`: what it may overlap is copied first, but for a residual that it equals."""
         if out.requires_grad:
             checks.refuse_gradients("ck.gemm", out=out)
-        start, (a_size, b_size, size, bias_size, residual_size) = out.data_ptr(), self._spans
-        if bias is not None and -bias_size < bias.data_ptr() - start < size:
-            raise ValueError("bias lies within the memory of out, which would overwrite it; pass bias.clone()")
+        start, (a_size, b_size, size, bias_size, residual_size, *scale_sizes) = out.data_ptr(), self._spans
+        for name, tensor, span in zip(
+            ("bias", "scale_a", "scale_b"), (bias, *scales), (bias_size, *scale_sizes), strict=False
+        ):
+            if tensor is not None and -span < tensor.data_ptr() - start < size:
+                raise ValueError(f"{name} lies within the memory of out, which would overwrite it; pass {name}.clone()")
         clash = False
         if residual is not None and -residual_size < (gap := residual.data_ptr() - start) < size:
             clash = (gap, residual.stride(), residual.dtype) != (0, out.stride(), out.dtype)

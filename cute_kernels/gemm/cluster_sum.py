@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, Int32
+from cutlass import Boolean, Constexpr, Int32
 
 from cute_kernels.gemm.config import MAX_STAGES
 from cute_kernels.gemm.epilogue import ROWS, Subtile
@@ -76,6 +76,6 @@ class ClusterSum:
         piece = self._place(subtile, warp)[0]
         layout = cute.make_layout((4, subtile.width // 8), stride=(1, _WARP_BYTES // 4))
         for sender in cutlass.range(self.splits.value - 1, unroll=1):
-            slot = cute.recast_ptr(self._slot(piece, sender), dtype=Float32)
+            slot = cute.recast_ptr(self._slot(piece, sender), dtype=sums.dtype)
             sums = sums + cute.make_tensor(slot, layout).load().reshape(sums.shape)
         return sums

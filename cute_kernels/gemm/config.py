@@ -25,7 +25,8 @@ MAX_CLUSTER = 8
 class Tiling(Drawable):
     """The compile-time part of a configuration: a block's tile and how its warpgroups share the work.
 
-    `rows` and `cols` are the MMA's M and N, and `depth` is the K of one pipeline stage. With `swap`, rows run along
+    `rows` and `cols` are the MMA's M and N, and `depth` is the K of one pipeline stage for 16-bit operands;
+    other types take as many bytes. With `swap`, rows run along
     the N of the product and columns along its M, which suits a small M since `cols` can be as low as 8.
 
     Three schedules are Hopper's. In "cooperative" the warpgroups split each tile by rows. "overlapped" does the same,
@@ -49,9 +50,15 @@ class Tiling(Drawable):
             if getattr(self, name) not in sizes:
                 allowed = f"a multiple of {sizes[0]} up to 256" if isinstance(sizes, range) else f"one of {sizes}"
                 raise ValueError(f"{name} is {getattr(self, name)!r}; in the {self.schedule} schedule use {allowed}")
-        needed = self.accumulators * (3 if self.schedule == "overlapped" else 2) // 2
-        if needed > (limit := 128 if self.warpgroups == 3 or self.schedule == "multistage" else 208):
+        self.check_registers(self.held_registers)
+
+    def check_registers(self, needed: int) -> None:
+        if needed > (limit := self.register_limit):
             raise ValueError(f"{self} keeps {needed} registers a thread and {limit} fit; use a smaller tile")
+
+    @property
+    def on_wgmma(self) -> bool:
+        return self.schedule in _SCHEDULES[:3]
 
     @property
     def warpgroups(self) -> int:
@@ -74,13 +81,27 @@ class Tiling(Drawable):
         return self.warpgroup_rows * self.warpgroup_cols // 128
 
     @property
+    def held_registers(self) -> int:
+        """The accumulators, and in the overlapped schedule the finished tile too."""
+        return self.accumulators * (3 if self.schedule == "overlapped" else 2) // 2
+
+    @property
+    def register_limit(self) -> int:
+        return 128 if self.warpgroups == 3 or self.schedule == "multistage" else 208
+
+    @property
     def cta_group(self) -> int:
         """The blocks that work on one MMA. Each holds an equal share of the second operand."""
         return 2 if self.schedule == "tmem_pair" else 1
 
     @property
+    def b_bytes(self) -> int:
+        """What a block holds of the second operand in a stage."""
+        return 2 * self.cols // self.cta_group * self.depth
+
+    @property
     def stage_bytes(self) -> int:
-        return 2 * (self.rows + self.cols // self.cta_group) * self.depth
+        return 2 * self.rows * self.depth + self.b_bytes
 
     @property
     def sums_in_cluster(self) -> bool:

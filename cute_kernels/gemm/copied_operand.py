@@ -1,4 +1,4 @@
-"""A 16-bit matrix operand that `cp.async` copies into swizzled stages and `ldmatrix` reads back, K-major or not."""
+"""A matrix operand that `cp.async` copies into swizzled stages and `ldmatrix` reads back, K-major or not."""
 
 import itertools
 from dataclasses import dataclass, replace
@@ -7,14 +7,11 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import AddressSpace, Boolean, Constexpr, Int32, Int64, Uint8
 
-from cute_kernels.gemm.operand import SPAN
+from cute_kernels.gemm.operand import SPAN_BYTES
 from cute_kernels.gemm.problem import is_row_major, memory_order
 from cute_kernels.indexing import ceil_div, offset
 from cute_kernels.runtime.arguments import Address
 from primitives import View, cp_async, matrix, smem, threads
-
-_CHUNK = 8
-"""The elements in 16 bytes: one copy, and one row of an 8×8 matrix."""
 
 
 def _kept(value: Int32) -> Int32:
@@ -32,6 +29,12 @@ class Stage:
     rows: int
     depth: int
     k_major: bool
+    itemsize: int
+
+    @property
+    def chunk(self) -> int:
+        """The elements in 16 bytes: one copy, and one row of an 8×8 matrix."""
+        return 16 // self.itemsize
 
     def stored(self, row: Int32 | int, k: Int32 | int) -> tuple[Int32, Int32]:
         """A row and a place along K, as a line and a place in it."""
@@ -47,20 +50,20 @@ class Stage:
 
     @property
     def nbytes(self) -> int:
-        return 2 * self.rows * self.depth
+        return self.itemsize * self.rows * self.depth
 
     @property
     def width(self) -> int:
-        return min(self.length, SPAN)
+        return min(self.length, SPAN_BYTES // self.itemsize)
 
     def _unswizzled(self, line: Int32 | int, place: Int32 | int) -> Int32:
         panel = place >> (self.width.bit_length() - 1)
-        return 2 * ((panel * self.lines + line) * self.width + (place & (self.width - 1)))
+        return self.itemsize * ((panel * self.lines + line) * self.width + (place & (self.width - 1)))
 
     def byte(self, line: Int32, place: Int32) -> Int32:
         """The offset of the chunk that starts at this element."""
         plain = self._unswizzled(line, place)
-        return plain ^ ((plain >> 3) & (2 * self.width - 16))
+        return plain ^ ((plain >> 3) & (self.itemsize * self.width - 16))
 
     def pointer(self, start: cute.Pointer, byte: Int32, lines: Int32 | int, places: int) -> cute.Pointer:
         """The chunk `lines` (a multiple of 8) and `places` on from `byte`, with no carry into its place in the panel.
@@ -68,8 +71,8 @@ class Stage:
         So stated, most of the move is an instruction's immediate offset.
         """
         inside = places % self.width
-        start += cute.assume(byte ^ 2 * inside, divby=16)
-        return smem.element(start + self._unswizzled(0, places - inside), lines, 2 * self.width)
+        start += cute.assume(byte ^ self.itemsize * inside, divby=16)
+        return smem.element(start + self._unswizzled(0, places - inside), lines, self.itemsize * self.width)
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,7 @@ class Window:
     k_left: Int32
 
     def advanced(self, k: Int32) -> "Window":
-        distance = Int64(k) * (2 if self.stage.k_major else self.pitch)
+        distance = Int64(k) * (self.stage.itemsize if self.stage.k_major else self.pitch)
         return replace(self, source=self.source + distance, k_left=cutlass.max(0, self.k_left - k))
 
     def _left(self, down: Int32 | int, across: int) -> tuple[Boolean, Int32]:
@@ -100,7 +103,8 @@ class Window:
         return down < cutlass.min(lines, self.stage.lines) - self.line, length - self.place - across
 
     def _copy(self, target: cute.Pointer, down: Int32 | int, across: int, when: Boolean, valid: Int32 | None) -> None:
-        source = cute.make_ptr(Uint8, self.source + down * self.pitch + 2 * across, AddressSpace.gmem, assumed_align=16)
+        address = self.source + down * self.pitch + self.stage.itemsize * across
+        source = cute.make_ptr(Uint8, address, AddressSpace.gmem, assumed_align=16)
         target = self.stage.pointer(target, self.byte, down, across)
         cp_async.copy(target, source, valid=valid, l2_fetch=128, when=when)
 
@@ -110,14 +114,14 @@ class Window:
         moves = list(itertools.product(range(0, stage.lines, self.gap), range(0, stage.length, stage.width)))
         for down, across in moves[part::parts]:
             inside, left = self._left(down, across)
-            self._copy(target, down, across, inside & (left >= _CHUNK), None)
+            self._copy(target, down, across, inside & (left >= stage.chunk), None)
 
     @property
     def is_ragged(self) -> Boolean:
         """Whether the tile holds the end of K, or a chunk that is partly inside."""
         ragged = self.k_left < self.stage.depth
         if not self.stage.k_major:
-            ragged |= (self.rows_left < self.stage.rows) & (self.rows_left & (_CHUNK - 1) != 0)
+            ragged |= (self.rows_left < self.stage.rows) & (self.rows_left & (self.stage.chunk - 1) != 0)
         return ragged & (self.k_left > 0)
 
     @cute.jit
@@ -127,8 +131,9 @@ class Window:
             down = i * self.gap
             for across in cutlass.range_constexpr(0, self.stage.length, self.stage.width):
                 inside, left = self._left(down, across)
-                count = Int32(inside) * cutlass.max(0, cutlass.min(left, _CHUNK))
-                self._copy(target, down, across, (count < _CHUNK) & (down < self.stage.lines - self.line), 2 * count)
+                count = Int32(inside) * cutlass.max(0, cutlass.min(left, self.stage.chunk))
+                wanted = (count < self.stage.chunk) & (down < self.stage.lines - self.line)
+                self._copy(target, down, across, wanted, self.stage.itemsize * count)
 
 
 @dataclass(frozen=True)
@@ -142,30 +147,34 @@ class CopiedOperand:
 
     @staticmethod
     def of(view: View, rows: int, depth: int) -> "CopiedOperand":
-        stored, stage = memory_order(view), Stage(rows, depth, is_row_major(view))
-        strides = [Int64(2 * stride * (size > 1)) for size, stride in zip(stored.shape, stored.strides, strict=True)]
+        stored, stage = memory_order(view), Stage(rows, depth, is_row_major(view), view.itemsize)
+        dims = zip(stored.shape, stored.strides, strict=True)
+        strides = [Int64(view.itemsize * stride * (size > 1)) for size, stride in dims]
         return CopiedOperand(Address(view, 16), tuple(strides[:-1]), view.shape[-2:], stage)
 
     def window(self, batch: tuple[Int32, ...], row: Int32, k: Int32, block_size: int) -> Window:
         """This thread's part in copying the tile at `row` and `k`."""
-        thread, lanes = cute.arch.thread_idx()[0], self.stage.width // _CHUNK
-        line, place = thread >> (lanes.bit_length() - 1), (thread & (lanes - 1)) * _CHUNK
+        thread, lanes = cute.arch.thread_idx()[0], self.stage.width // self.stage.chunk
+        line, place = thread >> (lanes.bit_length() - 1), (thread & (lanes - 1)) * self.stage.chunk
         first_line, first_place = self.stage.stored(row, k)
-        source = self.start.toint() + offset((*batch, first_line + line), self.strides) + 2 * Int64(first_place + place)
+        source = self.start.toint() + offset((*batch, first_line + line), self.strides)
+        source += self.stage.itemsize * Int64(first_place + place)
         left = self.sizes[0] - row, self.sizes[1] - k
         own = _kept(line), _kept(place), _kept(self.stage.byte(line, place))
         return Window(self.stage, block_size // lanes, *own, source, self.strides[-1], *left)
 
     def lane_byte(self, row: Int32, *, rows_first: bool) -> Int32:
-        """What this lane names to `ldmatrix` for the 16 × 16 block at `row`, whose quarters come rows or K first."""
+        """What this lane names to `ldmatrix` for 16 rows × 32 bytes at `row`, whose quarters come rows or K first."""
         lane = threads.lane_index()
         fast, slow = lane & 8, (lane >> 1) & 8
-        line, place = self.stage.stored(row + fast, slow) if rows_first else self.stage.stored(row + slow, fast)
+        down, along = (fast, slow) if rows_first else (slow, fast)
+        line, place = self.stage.stored(row + down, (along * self.stage.chunk) >> 3)
         return _kept(self.stage.byte(line + (lane & 7), place))
 
     def read(self, fragment: cute.Tensor, source: cute.Pointer, byte: Int32, gap: int, k: int) -> None:
-        """Fill `fragment` with 16 × 16 blocks at `k`: the one of `lane_byte`, and one every `gap` rows after it."""
-        for i in range(cute.size(fragment) // 8):
-            block = cute.make_tensor(fragment.iterator + 8 * i, cute.make_layout(8))
+        """Fill `fragment` with such blocks at `k`: the one of `lane_byte`, and one every `gap` rows after it."""
+        size = self.stage.chunk
+        for i in range(cute.size(fragment) // size):
+            block = cute.make_tensor(fragment.iterator + size * i, cute.make_layout(size))
             row = self.stage.pointer(source, byte, *self.stage.stored(i * gap, k))
             matrix.load(block, row, transpose=not self.stage.k_major)

@@ -8,8 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from cute_kernels.gemm import gated, hopper, menus
+from cute_kernels.gemm.arithmetic import Arithmetic
 from cute_kernels.gemm.config import MAX_CLUSTER, MAX_STAGES, GemmConfig, Tiling
 from cute_kernels.gemm.problem import Problem, is_row_major, memory_order, tma_can_store
+from cute_kernels.gemm.shared_memory import SHARED_BYTES, SharedMemory
 from cute_kernels.gemm.timing_model import BAND_ROWS, Array, Configs, Constants, Shape, microseconds
 from cute_kernels.indexing import ceil_div
 from cute_kernels.runtime.device import Device
@@ -20,6 +22,8 @@ _CLUSTER_SPLITS = (1, 2, 3, 4, 6, 8)
 # A block prefetches its share of this much of K, within this many bytes.
 _PREFETCH_DEPTH, _PREFETCH_BYTES = 512, 48 * 1024
 _CLUSTER_DOUBT = 0.1
+# The most that block scales add to two stages.
+_SCALE_BYTES = 8192
 _L2_BYTES = 32 << 20
 # The microseconds that an SM spends on the activation of 1024 sums, estimated from the instructions.
 _RELU_TIME, _ACTIVATION_TIME = 0.008, 0.09
@@ -33,19 +37,21 @@ _ACTIVATION_REGISTERS, _STRIDED_REGISTERS, _RESIDUAL_REGISTERS = 48, 64, 80
 class Menu:
     """Every way to launch some tilings. Each appears with no global split, and with several sizes of one."""
 
-    def __init__(self, tilings: Sequence[Tiling], sm_count: int) -> None:
+    def __init__(self, tilings: Sequence[Tiling], sm_count: int, split: bool = False) -> None:
+        """With `split`, a stage holds both parts of the second operand."""
         launches = [
-            GemmConfig(tiling, multicast, split)
+            GemmConfig(tiling, multicast, slices)
             for tiling in tilings
             for multicast in _MULTICASTS
-            for split in (_CLUSTER_SPLITS if tiling.sums_in_cluster else (1,))
-            if math.prod(multicast) * split <= MAX_CLUSTER
-            and hopper.SharedMemory.of(tiling, 4, split).stages_within(hopper.SHARED_BYTES) >= 2
+            for slices in (_CLUSTER_SPLITS if tiling.sums_in_cluster else (1,))
+            if math.prod(multicast) * slices <= MAX_CLUSTER
+            and SharedMemory.of(tiling, 4, slices, split * tiling.b_bytes).stages_within(SHARED_BYTES - _SCALE_BYTES)
+            >= 2
         ]
         # The waves of blocks that a global split aims to fill.
         aims = (0, 0.5, 1, 2, 3)
         self.entries = [launch for launch in launches for _ in aims]
-        self.configs = Configs(launches, sm_count, len(aims))
+        self.configs = Configs(launches, sm_count, len(aims), split)
         self.can_gate = np.repeat([gated.suits(e.tiling) and e.cluster_split == 1 for e in launches], len(aims))
         self.aims = np.tile(aims, len(launches))
 
@@ -64,7 +70,7 @@ class Menu:
         """An entry with the settings that follow from simple rules."""
         entry = self.entries[index]
         tiling = entry.tiling
-        steps = ceil_div(int(shape.k), tiling.depth * entry.cluster_split * global_split)
+        steps = ceil_div(math.ceil(shape.k), tiling.depth * entry.cluster_split * global_split)
         waves = math.ceil(self.configs.blocks(shape)[index] * global_split / self.configs.capacity[index])
         down, across = (min(16, tiles[index]) for tiles in self.configs.tiles(shape))
         shared_rows = tiling.rows / across + tiling.cols / down
@@ -80,9 +86,11 @@ class Menu:
 
 
 def shape_of(problem: Problem) -> Shape:
-    a, b, out = problem.a, problem.b, problem.out
+    a, b, out, (m, n, k), arithmetic = problem.a, problem.b, problem.out, problem.sizes, Arithmetic.of(problem)
     return Shape(
-        *problem.sizes,
+        m,
+        n,
+        k * a.itemsize / 2,
         math.prod(problem.batch),
         is_row_major(a),
         is_row_major(b),
@@ -92,6 +100,9 @@ def shape_of(problem: Problem) -> Shape:
         is_row_major(out),
         not tma_can_store(out),
         _alignment(out),
+        a.itemsize == 4,
+        arithmetic.promoted,
+        arithmetic.split,
     )
 
 
@@ -100,8 +111,8 @@ def _alignment(view: View) -> int:
 
 
 @functools.cache
-def _menu(tilings: tuple[Tiling, ...], sm_count: int) -> Menu:
-    return Menu(tilings, sm_count)
+def _menu(tilings: tuple[Tiling, ...], sm_count: int, split: bool) -> Menu:
+    return Menu(tilings, sm_count, split)
 
 
 def _constants(problem: Problem) -> Constants:
@@ -118,12 +129,16 @@ def _constants(problem: Problem) -> Constants:
 
 def _tilings(problem: Problem) -> tuple[Tiling, ...]:
     """The menu, less the tilings that leave the epilogue too few registers."""
+    if problem.precision == "split":
+        return menus.SPLIT
+    if Arithmetic.of(problem).waits or Arithmetic.of(problem.swapped()).waits:
+        return menus.PROMOTED
     tilings = menus.for_columns(problem.sizes[1])
-    if problem.activation is None and problem.residual is None:
+    if problem.activation is None and problem.residual is None and problem.scales is None:
         return tilings
     needed = _ACTIVATION_REGISTERS if problem.residual is None else _RESIDUAL_REGISTERS
     needed = needed if tma_can_store(problem.out) else max(needed, _STRIDED_REGISTERS)
-    roomy = tuple(tiling for tiling in tilings if hopper.spare_registers(tiling) >= needed)
+    roomy = tuple(tiling for tiling in tilings if hopper.spare_registers(tiling, tiling.held_registers) >= needed)
     if problem.gated or problem.activation in (None, "relu"):
         return roomy
     # These would spill a few registers, and neither hides a heavy activation.
@@ -132,7 +147,8 @@ def _tilings(problem: Problem) -> tuple[Tiling, ...]:
 
 def choose(problem: Problem, device: Device) -> GemmConfig:
     """The configuration that the timing model expects to be fastest."""
-    menu, shape = _menu(_tilings(problem), device.sm_count), shape_of(problem)
+    shape = shape_of(problem)
+    menu = _menu(_tilings(problem), device.sm_count, shape.split)
     times, splits = menu.rank(shape, _constants(problem))
     if problem.gated:
         fused = menu.can_gate & (splits == 1) & gated.can_load(problem)

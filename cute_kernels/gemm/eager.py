@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, float32
 
 from cute_kernels.gemm.call import Call, check
 from cute_kernels.gemm.config import GemmConfig
+from cute_kernels.gemm.operand_types import allows_tf32
 from cute_kernels.runtime.plans import layout, mode, remember
 
 _calls: dict[tuple[Any, ...], Call] = {}
@@ -33,6 +34,7 @@ def gemm(
             out_dtype,
             config,
             mode(),
+            a.dtype is float32 and allows_tf32(),
         )
         call = _calls.get(key)
     except (AttributeError, RuntimeError, TypeError):

@@ -1,12 +1,12 @@
 """From accumulator registers to the output. Each warp works alone, on subtiles of 16 rows.
 
 A subtile arrives in the MMA's layout: element i of lane t is row t / 4 + 8 (i / 2 % 2), column 8 (i / 4) + 2 (t % 4) +
-i % 2. It gets its bias, activation and residual, is rounded, and goes through the warp's own staging buffers.
+i % 2. It gets its scales, bias, activation and residual, is rounded, and goes through the warp's own staging buffers.
 """
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import cutlass
 import cutlass.cute as cute
@@ -86,8 +86,14 @@ class Corner:
     batch: tuple[Int32, ...]
 
 
+Fetched: TypeAlias = list[list[Numeric]]
+"""What a thread has loaded for one tile of each of the epilogue's vectors."""
+
+
 @dataclass(frozen=True)
-class Bias:
+class Vector:
+    """A bias or a scale, with an element for each row or for each column."""
+
     start: cute.Pointer
     stride: Int64
     size: Int32
@@ -95,15 +101,25 @@ class Bias:
     batch_strides: tuple[Int64, ...]
 
     @staticmethod
-    def of(problem: Problem) -> "Bias | None":
+    def bias_of(problem: Problem) -> "Vector | None":
         if (bias := problem.bias) is None:
             return None
         size = bias.shape[-1] >> problem.gated
         *outer, stride = map(Int64, bias.strides)
-        return Bias(Address(bias, bias.itemsize), stride, size, problem.bias_axis == "rows", tuple(outer))
+        return Vector(Address(bias, bias.itemsize), stride, size, problem.bias_axis == "rows", tuple(outer))
+
+    @staticmethod
+    def scales_of(problem: Problem) -> "tuple[Vector, ...]":
+        """Those that the main loop has not applied. One number goes along the rows, which takes no shuffles."""
+        if problem.scales is None or problem.has_block_scales:
+            return ()
+        return tuple(
+            Vector(s.start, s.strides[-2], s.lines, i == 0 or s.lines == 1, s.strides[:-2])
+            for i, s in enumerate(problem.scales)
+        )
 
     @property
-    def second_half(self) -> "Bias":
+    def second_half(self) -> "Vector":
         """With a gated activation, `size` counts the gates, and the bias of the values follows theirs."""
         return replace(self, start=self.start + Int64(self.size) * self.stride)
 
@@ -122,7 +138,7 @@ class Bias:
         return [own.at(place) for place in places]
 
     def spread(self, fetched: list[Numeric], subtile: Subtile) -> cute.TensorSSA:
-        """The bias of each of a thread's values in `subtile`."""
+        """The element for each of a thread's values in `subtile`."""
         groups = subtile.width // 8
         if self.along_rows:
             values, strides = [Float32(x) for x in fetched[subtile.row // 32 :][:2]], (0, 1, 0)
@@ -234,7 +250,7 @@ class Epilogue:
     """
 
     output: Output
-    bias: Bias | None
+    bias: Vector | None
     residual: Residual | None
     row_major: Constexpr[bool]
     offset: Constexpr[int]
@@ -242,18 +258,18 @@ class Epilogue:
     buffer_bytes: Constexpr[int]
     activation: Constexpr[str | None]
     portable: Constexpr[bool]
+    scales: tuple[Vector, ...] = ()
 
     @staticmethod
     def of(
         problem: Problem, cols: int, offset: int, buffers: int, evict_first: bool = False, *, portable: bool = False
     ) -> "Epilogue":
-        out, bias = problem.out, Bias.of(problem)
+        out, bias = problem.out, Vector.bias_of(problem)
         make = problem.make_output or partial(output_of, portable=portable)
         output = make(out, cols, cache.EVICT_FIRST if evict_first else cache.EVICT_NORMAL)
         size = buffer_bytes(cols, out.itemsize)
-        return Epilogue(
-            output, bias, Residual.of(problem), is_row_major(out), offset, buffers, size, problem.activation, portable
-        )
+        staging, scales = (is_row_major(out), offset, buffers, size), Vector.scales_of(problem)
+        return Epilogue(output, bias, Residual.of(problem), *staging, problem.activation, portable, scales)
 
     @property
     def dtype(self) -> type[Numeric]:
@@ -262,30 +278,32 @@ class Epilogue:
     @property
     def fused(self) -> bool:
         """Whether it does more than add a bias, and so needs more registers."""
-        return self.activation is not None or self.residual is not None
+        return self.activation is not None or self.residual is not None or len(self.scales) > 0
 
     @property
     def gated(self) -> bool:
         return self.activation in GATED
 
-    def fetch(self, corner: Corner, rows: int, cols: int) -> list[Numeric]:
+    def fetch(self, corner: Corner, rows: int, cols: int) -> Fetched:
         """Start loading what `finish` will need for a tile."""
-        if self.bias is None:
-            return []
-        fetched = self.bias.fetch(corner, rows, cols)
-        return fetched + self.bias.second_half.fetch(corner, rows, cols) if self.gated else fetched
+        biases = [] if self.bias is None else [self.bias, self.bias.second_half] if self.gated else [self.bias]
+        return [vector.fetch(corner, rows, cols) for vector in (*self.scales, *biases)]
 
-    def finish(self, sums: cute.TensorSSA, fetched: list[Numeric], subtile: Subtile, corner: Corner) -> cute.TensorSSA:
+    def finish(self, sums: cute.TensorSSA, fetched: Fetched, subtile: Subtile, corner: Corner) -> cute.TensorSSA:
         """The output values of a subtile."""
-        sums = sums if self.bias is None else sums + self.bias.spread(fetched, subtile)
+        sums = sums.to(Float32) if self.dtype.is_float else sums
+        for scale, values in zip(self.scales, fetched, strict=False):
+            sums = sums * scale.spread(values, subtile)
+        sums = sums if self.bias is None else sums + self.bias.spread(fetched[-1], subtile)
         return self._rounded(activate(self.activation, sums), subtile, corner)
 
     def finish_gated(
-        self, gates: cute.TensorSSA, values: cute.TensorSSA, fetched: list[Numeric], subtile: Subtile, corner: Corner
+        self, gates: cute.TensorSSA, values: cute.TensorSSA, fetched: Fetched, subtile: Subtile, corner: Corner
     ) -> cute.TensorSSA:
+        gates, values = gates.to(Float32), values.to(Float32)
         if self.bias is not None:
-            gates = gates + self.bias.spread(fetched, subtile)
-            values = values + self.bias.spread(fetched[len(fetched) // 2 :], subtile)
+            gates = gates + self.bias.spread(fetched[0], subtile)
+            values = values + self.bias.spread(fetched[1], subtile)
         return self._rounded(gate(self.activation, gates, values), subtile, corner)
 
     def _rounded(self, results: cute.TensorSSA, subtile: Subtile, corner: Corner) -> cute.TensorSSA:

@@ -18,12 +18,11 @@ from primitives.tensor_map import TensorMap
 
 def suits(tiling: Tiling) -> bool:
     """Whether two half tiles, one after the other in a stage, are laid out as one whole tile is."""
-    on_wgmma = tiling.schedule in ("cooperative", "overlapped", "pingpong")
-    return on_wgmma and not tiling.swap and tiling.depth == SPAN and tiling.cols % 16 == 0
+    return tiling.on_wgmma and not tiling.swap and tiling.depth == SPAN and tiling.cols % 16 == 0
 
 
 def can_load(problem: Problem) -> bool:
-    return all(map(tma_can_load, halves(problem.b, -2)))
+    return problem.scales is None and problem.precision != "split" and all(map(tma_can_load, halves(problem.b, -2)))
 
 
 def fuses(problem: Problem, config: GemmConfig) -> bool:

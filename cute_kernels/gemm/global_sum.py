@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32, Int64
+from cutlass import Constexpr, Float32, Int32, Int64, Numeric
 
 from cute_kernels.gemm.activation import activate
 from cute_kernels.gemm.config import Tiling
-from cute_kernels.gemm.epilogue import ROWS, Bias, Subtile
+from cute_kernels.gemm.epilogue import ROWS, Subtile, Vector
 from cute_kernels.gemm.problem import Problem
 from cute_kernels.gemm.residual import Residual
 from cute_kernels.gemm.scheduler import Scheduler
@@ -40,8 +40,8 @@ class GlobalSum:
     parts: Int32
 
     @staticmethod
-    def of(buffer: Placeholder, parts: int) -> "GlobalSum":
-        return GlobalSum(Address(View(0, Float32, (), (), buffer), _LINE_BYTES), parts)
+    def of(buffer: Placeholder, parts: int, dtype: type[Numeric] = Float32) -> "GlobalSum":
+        return GlobalSum(Address(View(0, dtype, (), (), buffer), _LINE_BYTES), parts)
 
     @staticmethod
     def nbytes(scheduler: Scheduler) -> int:
@@ -74,8 +74,34 @@ class Output:
     activation: Constexpr[str | None]
 
 
+def _finish(
+    total: Numeric,
+    at: tuple[Int32, Int32],
+    scales: tuple[Vector, ...],
+    bias: Vector | None,
+    added: Float32 | None,
+    out: Output,
+) -> Numeric:
+    if not out.start.dtype.is_float:
+        return total
+    value = Float32(total)
+    for scale in scales:
+        value *= scale.at(at[not scale.along_rows])
+    if bias is not None:
+        value += Float32(bias.at(at[not bias.along_rows]))
+    value = activate(out.activation, cute.full((1,), value, Float32))[0]
+    return (value if added is None else value + added).to(out.start.dtype)
+
+
 @cute.kernel
-def sum_parts(scheduler: Scheduler, sums: GlobalSum, bias: Bias | None, residual: Residual | None, out: Output) -> None:
+def sum_parts(
+    scheduler: Scheduler,
+    sums: GlobalSum,
+    scales: tuple[Vector, ...],
+    bias: Vector | None,
+    residual: Residual | None,
+    out: Output,
+) -> None:
     lane, quad = threads.lane_index(), cute.arch.block_idx()[0] * 4 + threads.warp_index()
     unit, across, down, strip, group = unravel(quad, out.quads)
     work = scheduler.work(unit, (down, across, Int32(0)))
@@ -83,22 +109,15 @@ def sum_parts(scheduler: Scheduler, sums: GlobalSum, bias: Bias | None, residual
     col = work.col + group * 8 + (lane & 3) * 2
     grid.follow_previous()
 
-    total = cute.full((4,), 0, Float32)
+    total = cute.full((4,), 0, sums.start.dtype)
     if (row < out.sizes[0]) & (col < out.sizes[1]):
         for part in cutlass.range(sums.parts, unroll=16):
             start = sums.lane_start(Int64(part) * out.part_quads + quad)
             total = total + cute.make_tensor(start, cute.make_layout((4,))).load()
     added = residual.load(work.batch, row, col, 8) if cutlass.const_expr(residual is not None) else None  # type: ignore[union-attr]
     for i in cutlass.range_constexpr(4):
-        at, value = (row + i // 2 * 8, col + i % 2), total[i]
-        if cutlass.const_expr(bias is not None):
-            assert bias is not None
-            value += Float32(bias.at(at[0 if bias.along_rows else 1]))
-        result = activate(out.activation, cute.full((1,), value, Float32))[0]
-        if cutlass.const_expr(added is not None):
-            assert added is not None
-            result += added[i]
-        result = result.to(out.start.dtype)
+        at = (row + i // 2 * 8, col + i % 2)
+        result = _finish(total[i], at, scales, bias, None if cutlass.const_expr(added is None) else added[i], out)  # type: ignore[index]
         inside = (at[0] < out.sizes[0]) & (at[1] < out.sizes[1])
         memory.store_if(inside, out.start + offset((*work.batch, *at), out.strides), result)
 
@@ -124,7 +143,8 @@ def launch(problem: Problem, tiling: Tiling, scheduler: Scheduler, sums: GlobalS
         sum_parts,
         scheduler,
         sums,
-        Bias.of(problem),
+        Vector.scales_of(problem),
+        Vector.bias_of(problem),
         Residual.of(problem),
         output,
         grid=quads // 4,

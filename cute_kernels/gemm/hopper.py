@@ -16,8 +16,7 @@ from cute_kernels.gemm.pipeline import Pipeline
 from cute_kernels.gemm.prefetch import Prefetch
 from cute_kernels.gemm.problem import Problem
 from cute_kernels.gemm.scheduler import Scheduler
-from cute_kernels.gemm.shared_memory import BARRIER_BYTES, SharedMemory
-from cute_kernels.gemm.shared_memory import SHARED_BYTES as SHARED_BYTES
+from cute_kernels.gemm.shared_memory import BARRIER_BYTES
 from cute_kernels.indexing import Divisor
 from cute_kernels.runtime.launch import Launch
 from primitives import cluster, mbarrier, threads
@@ -26,20 +25,13 @@ PAIRED_SHARED_BYTES = 113 * 1024
 """The most that a block can take and still share its SM with another."""
 
 
-def _live_registers(tiling: Tiling) -> int:
-    return tiling.accumulators * (3 if tiling.schedule == "overlapped" else 2) // 2
+def spare_registers(tiling: Tiling, live: int) -> int:
+    """At least how many registers a thread that multiplies has beside the `live` ones of its tiles, if fused."""
+    return (_register_shares(tiling, live, fused=True) or (128 if tiling.warpgroups == 3 else 168,))[-1] - live
 
 
-def spare_registers(tiling: Tiling) -> int:
-    """At least how many registers a thread that multiplies has beside its tiles, in a fused kernel."""
-    return (_register_shares(tiling, fused=True) or (128 if tiling.warpgroups == 3 else 168,))[-1] - _live_registers(
-        tiling
-    )
-
-
-def _register_shares(tiling: Tiling, fused: bool = False, copies: bool = False) -> tuple[int, ...]:
+def _register_shares(tiling: Tiling, live: int, fused: bool = False, copies: bool = False) -> tuple[int, ...]:
     """Registers for the producer's warpgroup and for the others, if an even share is too few."""
-    live = _live_registers(tiling)
     if tiling.warpgroups == 3:
         return (32, 160) if live > 64 else ()
     if tiling.warpgroups == 1 or live <= 112:
@@ -49,9 +41,10 @@ def _register_shares(tiling: Tiling, fused: bool = False, copies: bool = False) 
     return (40, 232) if live <= 192 and not fused else (24, 240)
 
 
-def _threads(tiling: Tiling, copies: bool) -> int:
+def _threads(tiling: Tiling, pipeline: Pipeline) -> int:
     """Only a whole warpgroup can give up registers; otherwise one warp is enough for the producer."""
-    return 128 * tiling.warpgroups + (128 if copies or _register_shares(tiling) else 32)
+    whole = pipeline.has_copies or _register_shares(tiling, pipeline.arithmetic.registers(tiling))
+    return 128 * tiling.warpgroups + (128 if whole else 32)
 
 
 def blocks_per_sm(tiling: Tiling) -> int:
@@ -59,11 +52,21 @@ def blocks_per_sm(tiling: Tiling) -> int:
     return 2 if tiling.sums_in_cluster and tiling.rows * tiling.cols <= 128 * 96 and tiling.warpgroups < 3 else 1
 
 
+def _is_crowded(tiling: Tiling, pipeline: Pipeline, epilogue: Epilogue) -> bool:
+    """Whether the kernel needs more registers than `blocks_per_sm` allows for."""
+    if tiling.warpgroups > 1:
+        return epilogue.fused or pipeline.has_copies or pipeline.arithmetic.waits
+    return pipeline.arithmetic.registers(tiling) > (64 if pipeline.has_copies else 128)
+
+
 def launch(problem: Problem, config: GemmConfig, scheduler: Scheduler, global_sum: GlobalSum) -> Launch:
     """The launch for a problem whose operands TMA can load, with at most one slice of K for each step."""
     tiling = config.tiling
-    memory = SharedMemory.of(tiling, problem.out.itemsize, config.cluster_split)
+    memory = Pipeline.memory(problem, config)
     pipeline = (problem.make_pipeline or Pipeline.of)(problem, config, memory)
+    if pipeline.arithmetic.signed and tiling.cols > 32 and tiling.cols % 16:
+        raise ValueError(f"config has {tiling}; for integers, make cols a multiple of 16, or at most 32")
+    tiling.check_registers(pipeline.arithmetic.registers(tiling))
     cluster_sum = None
     if tiling.sums_in_cluster and not problem.gated and problem.consumer is None:
         width = subtiles(64, tiling.cols, problem.out.itemsize)[0].width
@@ -82,11 +85,11 @@ def launch(problem: Problem, config: GemmConfig, scheduler: Scheduler, global_su
         cluster_sum,
         global_sum,
         grid=scheduler.grid,
-        block=_threads(tiling, pipeline.has_copies),
+        block=_threads(tiling, pipeline),
         cluster=scheduler.cluster_shape,
         shared_bytes=max(pipeline.end + memory.inbox_bytes, scheduler.shared_bytes),
         dependent=True,
-        blocks_per_sm=1 if (epilogue.fused or pipeline.has_copies) and tiling.warpgroups > 1 else blocks_per_sm(tiling),
+        blocks_per_sm=1 if _is_crowded(tiling, pipeline, epilogue) else blocks_per_sm(tiling),
     )
 
 
@@ -102,10 +105,11 @@ def hopper_gemm(
     global_sum: GlobalSum,
 ) -> None:
     warp = threads.warp_index()
-    producer_warp, shares = 4 * tiling.warpgroups, _register_shares(tiling, epilogue.fused, pipeline.has_copies)
+    producer_warp, live = 4 * tiling.warpgroups, pipeline.arithmetic.registers(tiling)
+    shares = _register_shares(tiling, live, epilogue.fused, pipeline.has_copies)
     if threads.elect():
         releases = 4 * (tiling.rows // tiling.warpgroup_rows) * scheduler.sharers
-        pipeline.set_up(warp, _threads(tiling, pipeline.has_copies) // 32, releases)
+        pipeline.set_up(warp, _threads(tiling, pipeline) // 32, releases)
         if cutlass.const_expr(cluster_sum is not None):
             assert cluster_sum is not None
             cluster_sum.set_up(warp)

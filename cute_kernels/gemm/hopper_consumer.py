@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32
+from cutlass import Constexpr, Int32
 
+from cute_kernels.gemm import hopper_spans
 from cute_kernels.gemm.cluster_sum import ClusterSum
 from cute_kernels.gemm.config import Tiling
-from cute_kernels.gemm.epilogue import ROWS, Corner, Epilogue, Subtile, subtiles
+from cute_kernels.gemm.epilogue import ROWS, Corner, Epilogue, Fetched, Subtile, subtiles
 from cute_kernels.gemm.global_sum import GlobalSum, quad_at
 from cute_kernels.gemm.pipeline import Pipeline
 from cute_kernels.gemm.scheduler import Scheduler, Work
@@ -48,7 +49,7 @@ class Consumer:
         row = work.row + self.share * self.tiling.warpgroup_rows + (self.warp & 3) * ROWS
         return Corner(row, work.col >> 1 if self.epilogue.gated else work.col, work.batch)
 
-    def finish(self, acc: cute.Tensor, fetched: list[Float32], subtile: Subtile, corner: Corner) -> cute.TensorSSA:
+    def finish(self, acc: cute.Tensor, fetched: Fetched, subtile: Subtile, corner: Corner) -> cute.TensorSSA:
         if not self.epilogue.gated:
             return self.epilogue.finish(subtile.of(acc).load(), fetched, subtile, corner)
         first = subtile.start + subtile.row // 64 * self.cols // 2
@@ -73,7 +74,8 @@ class Consumer:
         scheduler, tiling = self.scheduler, self.tiling
         pingpong = tiling.schedule == "pingpong"
         overlapped = tiling.schedule == "overlapped" and self.epilogue.dtype.width == 16
-        acc = cute.make_rmem_tensor(tiling.accumulators, Float32)
+        arithmetic = self.pipeline.arithmetic
+        acc = cute.make_rmem_tensor(tiling.accumulators, arithmetic.sum_type)
         values = cute.make_rmem_tensor(tiling.accumulators, self.epilogue.dtype)
         first, stride, cursor = scheduler.first_unit(), scheduler.clusters, Ring.start()
         if cutlass.const_expr(pingpong):
@@ -89,9 +91,14 @@ class Consumer:
             fetched = self.epilogue.fetch(corner, tiling.warpgroup_rows, self.cols)
             if cutlass.const_expr(pingpong):
                 cursor = self.wait_turn(unit, cursor)
+            if cutlass.const_expr(arithmetic.promoted):
+                acc.fill(0)
             for step in cutlass.range(work.steps, unroll=1):
-                self.multiply(acc, cursor, step > 0, work)
-                self.release(stage, step > 0)
+                if cutlass.const_expr(arithmetic.waits):
+                    self.multiply_spans(acc, cursor, step > 0)
+                else:
+                    self.multiply(acc, cursor, step > 0, work)
+                    self.release(stage, step > 0)
                 stage, cursor = cursor.stage, self.pipeline.ring.next(cursor)
                 if cutlass.const_expr(overlapped):
                     if step < held_subtiles:
@@ -101,8 +108,9 @@ class Consumer:
                     threads.arrive(_TURN_BARRIER + 1 - (self.warp >> 2), 256)
             unit += stride
             work, held, held_subtiles = scheduler.work(unit), corner, Int32(whole) * len(self.subtiles)
-            wgmma.wait(0, acc)
-            self.release(stage)
+            if cutlass.const_expr(not arithmetic.waits):
+                wgmma.wait(0, acc)
+                self.release(stage)
             if cutlass.const_expr(self.cluster_sum is not None):
                 self.sum_and_store(acc, values, fetched, corner, slot)
             elif whole:
@@ -127,9 +135,20 @@ class Consumer:
         b = self.pipeline.b.tile(b_stage, self.tiling.cols)
         self.pipeline.wait_full(cursor)
         wgmma.fence()
-        wgmma.mma(acc, a, b, accumulate=accumulate)
+        wgmma.mma(acc, a, b, accumulate=accumulate, signed=self.pipeline.arithmetic.signed)
         wgmma.commit()
         wgmma.wait(1)
+
+    def multiply_spans(self, acc: cute.Tensor, cursor: Cursor, accumulate: cutlass.Boolean) -> None:
+        """Do all of one step's multiplies, and release its stage."""
+
+        def release() -> None:
+            if self.pipeline.scales is not None or self.pipeline.arithmetic.through_registers:
+                threads.sync_warp()
+            self.release(cursor.stage)
+
+        self.pipeline.wait_full(cursor)
+        hopper_spans.multiply(self.pipeline, cursor.stage, acc, self.share, self.warp, accumulate, release)
 
     @cute.jit
     def wait_turn(self, unit: Int32, cursor: Cursor) -> Cursor:
@@ -148,7 +167,7 @@ class Consumer:
 
     @cute.jit
     def sum_and_store(
-        self, acc: cute.Tensor, values: cute.Tensor, fetched: list[Float32], corner: Corner, slot: Int32
+        self, acc: cute.Tensor, values: cute.Tensor, fetched: Fetched, corner: Corner, slot: Int32
     ) -> None:
         cluster_sum = self.cluster_sum
         assert cluster_sum is not None

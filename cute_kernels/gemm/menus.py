@@ -142,6 +142,31 @@ MENUS = {
     ),
 }
 
+# For sums that are promoted, and for float32 operands that go through registers, at any N.
+PROMOTED = (
+    Tiling(64, 16, 128, "cooperative", True),
+    Tiling(128, 16, 128, "cooperative", True),
+    Tiling(64, 32, 128, "cooperative", False),
+    Tiling(128, 32, 128, "cooperative", True),
+    Tiling(64, 64, 128, "cooperative", False),
+    Tiling(128, 64, 64, "cooperative", True),
+    Tiling(128, 64, 64, "cooperative", False),
+    Tiling(128, 128, 64, "cooperative", False),
+    Tiling(128, 192, 64, "cooperative", False),
+    Tiling(256, 128, 64, "cooperative", True),
+    Tiling(256, 128, 64, "cooperative", False),
+)
+SPLIT = (
+    Tiling(64, 8, 128, "cooperative", True),
+    Tiling(128, 16, 128, "cooperative", True),
+    Tiling(64, 32, 64, "cooperative", False),
+    Tiling(128, 32, 64, "cooperative", True),
+    Tiling(128, 64, 64, "cooperative", True),
+    Tiling(128, 64, 64, "cooperative", False),
+    Tiling(128, 128, 64, "cooperative", True),
+    Tiling(128, 128, 64, "cooperative", False),
+)
+
 TILINGS = tuple(dict.fromkeys(tiling for menu in MENUS.values() for tiling in menu))
 
 

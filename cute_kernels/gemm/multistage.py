@@ -4,25 +4,28 @@ A warp holds the rows that it would under WGMMA, 16 of every 64, so the epilogue
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32
 
+from cute_kernels.gemm.arithmetic import Arithmetic, promote
 from cute_kernels.gemm.config import GemmConfig, Tiling
 from cute_kernels.gemm.copied_operand import CopiedOperand, Window
 from cute_kernels.gemm.destination import Destination
 from cute_kernels.gemm.epilogue import ROWS, Epilogue, Registers, buffer_bytes
 from cute_kernels.gemm.global_sum import GlobalSum
 from cute_kernels.gemm.problem import Problem
+from cute_kernels.gemm.scales import Scale, factors
 from cute_kernels.gemm.scheduler import Scheduler, Work
 from cute_kernels.gemm.shared_memory import fit_stages
 from cute_kernels.runtime.device import Device
 from cute_kernels.runtime.launch import Launch
-from primitives import cp_async, grid, smem, threads, warp_mma
+from primitives import cp_async, grid, packed, smem, threads, warp_mma
 
 _MAX_STAGES = 5
-_MMA_DEPTH = 16
+_MMA_BYTES = 32
 
 Fragments = tuple[cute.Tensor, cute.Tensor]
 
@@ -40,14 +43,12 @@ def launch(problem: Problem, config: GemmConfig, device: Device, scheduler: Sche
     """The launch for a problem whose operands' lines start on 16 bytes."""
     tiling = replace(config.tiling, swap=False)
     stages = fit_stages(config, room_for_stages(tiling, device))
-    a, b = (
-        CopiedOperand.of(problem.a, tiling.rows, tiling.depth),
-        CopiedOperand.of(problem.b, tiling.cols, tiling.depth),
-    )
+    depth, scales = problem.depth(tiling), problem.scales if problem.has_block_scales else None
+    a, b = CopiedOperand.of(problem.a, tiling.rows, depth), CopiedOperand.of(problem.b, tiling.cols, depth)
     end = stages * tiling.stage_bytes
     return Launch(
         multistage_gemm,
-        MainLoop(tiling, stages, a, b, scheduler),
+        MainLoop(tiling, stages, a, b, scheduler, Arithmetic.of(problem), scales),
         Epilogue.of(problem, tiling.warpgroup_cols, end, 1, portable=True),
         sums,
         grid=scheduler.grid,
@@ -59,7 +60,7 @@ def launch(problem: Problem, config: GemmConfig, device: Device, scheduler: Sche
 
 @dataclass(frozen=True)
 class MainLoop:
-    """Copies run `stages - 1` steps ahead of the multiplies, and fragment reads 16 of K ahead.
+    """Copies run `stages - 1` steps ahead of the multiplies, and fragment reads one instruction's K ahead.
 
     Each step commits one group of copies, and steps past the end of K copy nothing.
     """
@@ -69,13 +70,19 @@ class MainLoop:
     a: CopiedOperand
     b: CopiedOperand
     scheduler: Scheduler
+    arithmetic: Constexpr[Arithmetic]
+    scales: tuple[Scale, Scale] | None
+
+    @property
+    def _depth(self) -> int:
+        return self.a.stage.depth
 
     def _stage(self, index: Int32 | int) -> tuple[cute.Pointer, cute.Pointer]:
         start = smem.element(smem.dynamic(), index, self.tiling.stage_bytes)
         return start, start + self.a.stage.nbytes
 
     def _windows(self, work: Work, step: int) -> list[Window]:
-        k, block_size = work.first_step * self.tiling.depth, 128 * self.tiling.warpgroups
+        k, block_size = work.first_step * self._depth, 128 * self.tiling.warpgroups
         windows = [
             self.a.window(work.batch, work.row, k, block_size),
             self.b.window(work.batch, work.col, k, block_size),
@@ -85,7 +92,7 @@ class MainLoop:
         return windows
 
     def _advanced(self, windows: list[Window]) -> list[Window]:
-        return [window.advanced(self.scheduler.slices * self.tiling.depth) for window in windows]
+        return [window.advanced(self.scheduler.slices * self._depth) for window in windows]
 
     def _copy_whole(self, windows: list[Window], stage: Int32, part: int = 0, parts: int = 1) -> None:
         for window, target in zip(windows, self._stage(stage), strict=True):
@@ -101,9 +108,40 @@ class MainLoop:
         return self._advanced(windows)
 
     def _read(self, fragments: Fragments, lane_bytes: tuple[Int32, Int32], stage: Int32 | int, part: int) -> None:
-        a_stage, b_stage = self._stage(stage)
-        self.a.read(fragments[0], a_stage, lane_bytes[0], 64, part * _MMA_DEPTH)
-        self.b.read(fragments[1], b_stage, lane_bytes[1], 16, part * _MMA_DEPTH)
+        (a_stage, b_stage), k = self._stage(stage), part * _MMA_BYTES // self.a.stage.itemsize
+        self.a.read(fragments[0], a_stage, lane_bytes[0], 64, k)
+        self.b.read(fragments[1], b_stage, lane_bytes[1], 16, k)
+
+    def _multiply(self, acc: cute.Tensor, fragments: Fragments, work: Work, step: Int32, part: int) -> None:
+        """Promoted sums start afresh with each instruction."""
+        a, b = fragments
+        size, length, arithmetic = self.tiling.warpgroup_cols // 2, self.a.stage.chunk, self.arithmetic
+        if a.element_type is Float32:
+            for fragment in fragments:
+                fragment.store(packed.to_tf32(fragment))
+        for i in range(self.tiling.rows // 64):
+            sums = cute.make_tensor(acc.iterator + i * size, cute.make_layout(size))
+            target = cute.make_rmem_tensor(size, arithmetic.partial_type) if arithmetic.promoted else sums
+            if arithmetic.promoted:
+                target.fill(0)
+            left = cute.make_tensor(a.iterator + length * i, cute.make_layout(length))
+            warp_mma.mma(target, left, b, signed=arithmetic.signed)
+            if arithmetic.promoted:
+                promote(sums, target.load(), self._factors(work, 64 * i, step, part))
+
+    def _factors(self, work: Work, down: int, step: Int32, part: int) -> list[Float32] | None:
+        """Any block scales, straight from global memory."""
+        if self.scales is None:
+            return None
+        (_, row, col), lane = _place(self.tiling), threads.lane_index()
+        block = ((work.first_step + step * self.scheduler.slices) * self._depth + part * _MMA_BYTES) >> 7
+        firsts = work.row + row + down + (lane >> 2), work.col + col + (lane & 3) * 2
+
+        def load(scale: Scale, first: Int32, distance: int) -> Float32:
+            return scale.at(scale.line(first + distance, work.batch), block).load()
+
+        of_row, of_col = (partial(load, scale, first) for scale, first in zip(self.scales, firsts, strict=True))
+        return factors(of_row, of_col, (self.scales[0].height, self.scales[1].height), self.tiling.warpgroup_cols)
 
     def _wait(self) -> None:
         """Until the oldest step in flight has landed, and every warp has read the step before it."""
@@ -121,32 +159,29 @@ class MainLoop:
     @cute.jit
     def run(self, acc: cute.Tensor, work: Work) -> None:
         """Multiply a tile that was started, and leave every stage free."""
-        parts, sizes = self.tiling.depth // _MMA_DEPTH, (self.tiling.rows // 8, self.tiling.warpgroup_cols // 2)
-        fragments = [tuple(cute.make_rmem_tensor(size, self.a.start.dtype) for size in sizes) for _ in range(2)]
+        parts, chunk = 2 * self.tiling.depth // _MMA_BYTES, self.a.stage.chunk
+        sizes = (
+            (self.tiling.rows // 64 * chunk, self.a.start.dtype),
+            (self.tiling.warpgroup_cols // 16 * chunk, self.b.start.dtype),
+        )
+        fragments = [tuple(cute.make_rmem_tensor(*size) for size in sizes) for _ in range(2)]
         _, row, col = _place(self.tiling)
         lane_bytes = self.a.lane_byte(row, rows_first=True), self.b.lane_byte(col, rows_first=False)
         acc.fill(0)
         self._wait()
         self._read(fragments[0], lane_bytes, 0, 0)
         stage, free, windows = Int32(0), Int32(self.stages - 1), self._windows(work, self.stages - 1)
-        for _step in cutlass.range(work.steps, unroll=1):
+        for step in cutlass.range(work.steps, unroll=1):
             for part in cutlass.range_constexpr(parts - 1):
                 self._read(fragments[(part + 1) % 2], lane_bytes, stage, part + 1)
                 self._copy_whole(windows, free, part, parts - 1)
-                _multiply(acc, *fragments[part % 2])
+                self._multiply(acc, fragments[part % 2], work, step, part)
             windows = self._finish_copies(windows, free)
             self._wait()
             stage, free = Int32(cutlass.select_(stage == self.stages - 1, 0, stage + 1)), stage
             self._read(fragments[0], lane_bytes, stage, 0)
-            _multiply(acc, *fragments[1])
+            self._multiply(acc, fragments[1], work, step, parts - 1)
         threads.sync()
-
-
-def _multiply(acc: cute.Tensor, a: cute.Tensor, b: cute.Tensor) -> None:
-    size = cute.size(b)
-    for i in range(cute.size(a) // 8):
-        sums = cute.make_tensor(acc.iterator + i * size, cute.make_layout(size))
-        warp_mma.mma(sums, cute.make_tensor(a.iterator + 8 * i, cute.make_layout(8)), b)
 
 
 def _place(tiling: Tiling) -> tuple[Int32, Int32, Int32]:
@@ -159,7 +194,7 @@ def _place(tiling: Tiling) -> tuple[Int32, Int32, Int32]:
 def multistage_gemm(loop: MainLoop, epilogue: Epilogue, global_sum: GlobalSum) -> None:
     """The main loop needs nearly every register, so the tile and the warp's place are found again after it."""
     tiling, scheduler = loop.tiling, loop.scheduler
-    acc = cute.make_rmem_tensor(tiling.accumulators, Float32)
+    acc = cute.make_rmem_tensor(tiling.accumulators, loop.arithmetic.sum_type)
     unit = scheduler.first_unit()
     grid.follow_previous()
     loop.start(scheduler.work(unit))

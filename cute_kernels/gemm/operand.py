@@ -29,6 +29,11 @@ def k_major_tile(
     return smem.tensor(smem.element(stage, index, rows * SPAN_BYTES), dtype, *layout, SPAN_BYTES)
 
 
+def span_of(tile: cute.Tensor, span: int) -> cute.Tensor:
+    """One span of a `k_major_tile`."""
+    return tile[None, (None, span)]
+
+
 @dataclass(frozen=True)
 class Operand:
     """Tiles of `rows` × `depth` elements from a matrix of `extent` rows, each loaded as boxes laid one after another.

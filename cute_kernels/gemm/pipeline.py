@@ -6,13 +6,15 @@ from functools import partial
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Int32, Uint32
+from cutlass import Constexpr, Float32, Int32, Uint32
 
-from cute_kernels.gemm.config import GemmConfig
+from cute_kernels.gemm.arithmetic import Arithmetic
+from cute_kernels.gemm.config import GemmConfig, Tiling
 from cute_kernels.gemm.gated import GatedOperand
-from cute_kernels.gemm.operand import Operand
+from cute_kernels.gemm.operand import SPAN_BYTES, Operand
 from cute_kernels.gemm.pieces import COPIERS, Copied, Copies, Credit, Loaded, Loads
 from cute_kernels.gemm.problem import Problem
+from cute_kernels.gemm.scales import BLOCK, BlockScales
 from cute_kernels.gemm.scheduler import Scheduler, Work
 from cute_kernels.gemm.shared_memory import SHARED_BYTES, SharedMemory, fit_stages
 from cute_kernels.indexing import Divisor
@@ -20,10 +22,18 @@ from primitives import cluster, cp_async, grid, mbarrier, smem, tma
 from primitives.ring import Cursor, Ring
 from primitives.tensor_map import TensorMap
 
+_PLAIN = Arithmetic()
+
+
+def _block_scales(problem: Problem, tiling: Tiling) -> BlockScales | None:
+    if problem.scales is None or not problem.has_block_scales:
+        return None
+    return BlockScales(problem.scales, (tiling.rows, tiling.cols), problem.depth(tiling) // BLOCK)
+
 
 @dataclass(frozen=True)
 class Pipeline:
-    """A ring of stages from byte `offset` of shared memory on, each a tile of `a` and then a tile of `b`.
+    """A ring of stages from byte `offset` of shared memory on, each with tiles of `a` and `b` and any `scales`.
 
     The ring's barriers are at the start of shared memory. With a `cta_group` of 2, the blocks of a pair each hold half
     of the tile of `b`, and all their loads are credited to the even block's barrier. Either operand may be `Copied`.
@@ -35,18 +45,29 @@ class Pipeline:
     stages: Divisor
     first_row_mask: Int32
     cta_group: Constexpr[int]
+    scales: BlockScales | None = None
+    arithmetic: Constexpr[Arithmetic] = _PLAIN
+
+    @staticmethod
+    def memory(problem: Problem, config: GemmConfig) -> SharedMemory:
+        tiling, scales = config.tiling, _block_scales(problem, config.tiling)
+        low_parts = tiling.b_bytes if problem.precision == "split" else 0
+        more = low_parts + (0 if scales is None else scales.nbytes)
+        return SharedMemory.of(tiling, problem.out.itemsize, config.cluster_split, more)
 
     @staticmethod
     def of(problem: Problem, config: GemmConfig, memory: SharedMemory) -> "Pipeline":
-        tiling, (height, width) = config.tiling, config.multicast
+        tiling, (height, width), arithmetic = config.tiling, config.multicast, Arithmetic.of(problem)
         make_a, make_b = problem.make_a or Operand.of, problem.make_b or Operand.of
         make_a = partial(GatedOperand.of, make_a) if problem.gated and tiling.swap else make_a
         make_b = partial(GatedOperand.of, make_b) if problem.gated and not tiling.swap else make_b
         depth = problem.depth(tiling)
-        a, b = make_a(problem.a, tiling.rows, depth), make_b(problem.b, tiling.cols // tiling.cta_group, depth)
+        a = make_a(problem.a, tiling.rows, depth)
+        b = make_b(problem.b, tiling.cols // tiling.cta_group, depth << arithmetic.split)
         stages = Divisor.of(fit_stages(config, memory.stages_within(SHARED_BYTES)))
         first_row_mask = sum(1 << across * height for across in range(width))
-        return Pipeline(a, b, memory.stages_offset, stages, first_row_mask, tiling.cta_group)
+        scales = _block_scales(problem, tiling)
+        return Pipeline(a, b, memory.stages_offset, stages, first_row_mask, tiling.cta_group, scales, arithmetic)
 
     @property
     def end(self) -> int:
@@ -54,11 +75,16 @@ class Pipeline:
 
     @property
     def stage_bytes(self) -> int:
-        return self.a.nbytes + self.b.nbytes
+        return self.a.nbytes + self.b.nbytes + (0 if self.scales is None else self.scales.nbytes)
+
+    @property
+    def spans(self) -> int:
+        """The runs of 128 bytes of K in a stage."""
+        return self.a.nbytes // (self.a.rows * SPAN_BYTES)
 
     @property
     def has_copies(self) -> bool:
-        return isinstance(self.a, Copied) or isinstance(self.b, Copied)
+        return isinstance(self.a, Copied) or isinstance(self.b, Copied) or self.scales is not None
 
     @property
     def maps(self) -> list[TensorMap]:
@@ -72,6 +98,10 @@ class Pipeline:
     def stage(self, index: Int32) -> tuple[cute.Pointer, cute.Pointer]:
         start = smem.element(smem.dynamic(self.offset), index, self.stage_bytes)
         return start, start + self.a.nbytes
+
+    def factors(self, stage: Int32, span: int, row: Int32) -> list[Float32] | None:
+        """Any block scales of a warp's sums over one span of a full stage, for the 16 rows from `row` on."""
+        return None if self.scales is None else self.scales.factors(self.stage(stage)[1] + self.b.nbytes, span, row)
 
     def skip(self, cursor: Cursor, steps: Int32) -> Cursor:
         laps, stage = self.stages.divmod(cursor.stage + steps)
@@ -143,7 +173,10 @@ class Pipeline:
     def _copies(self, work: Work, thread: Int32) -> list[tuple[Copies, int]]:
         """A thread's copies for a tile, each with its offset in a stage."""
         parts = ((self.a, work.row, 0), (self.b, work.col, self.a.nbytes))
-        return [(part.copies(row, work.batch, thread), at) for part, row, at in parts if isinstance(part, Copied)]
+        found = [(part.copies(row, work.batch, thread), at) for part, row, at in parts if isinstance(part, Copied)]
+        if self.scales is not None:
+            found.append((self.scales.copies((work.row, work.col), work.batch, thread), self.a.nbytes + self.b.nbytes))
+        return found
 
     @cute.jit
     def copy(self, scheduler: Scheduler, thread: Int32) -> None:

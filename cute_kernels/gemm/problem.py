@@ -6,10 +6,12 @@ from typing import Literal
 from cute_kernels.gemm.activation import GATED
 from cute_kernels.gemm.config import Tiling
 from cute_kernels.gemm.pieces import MakeOperand, MakeOutput, MakePipeline
+from cute_kernels.gemm.scales import Scale
 from cute_kernels.indexing import ceil_div
 from primitives import View
 
 MAX_BATCH_RANK = 3
+Precision = Literal["plain", "promoted", "split"]
 
 
 def transposed(view: View) -> View:
@@ -33,11 +35,15 @@ def is_row_major(view: View) -> bool:
     return 0 < col_stride <= row_stride or row_stride == 0
 
 
-def memory_order(view: View) -> View:
-    """The view with its contiguous matrix dimension last and each broadcast batch dimension shrunk to 1."""
-    view = view if is_row_major(view) else transposed(view)
+def distinct(view: View) -> View:
+    """The view with each broadcast batch dimension shrunk to 1."""
     batch = (size if stride else 1 for size, stride in zip(view.shape[:-2], view.strides, strict=False))
     return view.restride((*batch, *view.shape[-2:]), view.strides)
+
+
+def memory_order(view: View) -> View:
+    """The `distinct` matrices, with their contiguous dimension last."""
+    return distinct(view if is_row_major(view) else transposed(view))
 
 
 def tma_can_load(view: View) -> bool:
@@ -67,6 +73,9 @@ class Problem:
     along the `bias_axis` of `out`. `activation`, a name or a traced function, is applied to the sum, and then
     `residual`, which has the shape of `out`, is added. With a gated activation, `out` has N / 2 columns.
 
+    `scales` are those of `a` and `b`. `precision` says whether sums are promoted (see `Arithmetic`), and whether
+    float32 operands are split as well.
+
     The `make` functions supply `pieces` in place of the standard ones, and `consumer` stands for Hopper's `Consumer`.
     With such pieces, `bias` may be a matrix with a row for each value of the first batch index.
     """
@@ -83,6 +92,8 @@ class Problem:
     make_output: MakeOutput | None = None
     consumer: type | None = None
     make_pipeline: MakePipeline | None = None
+    scales: tuple[Scale, Scale] | None = None
+    precision: Precision = "plain"
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -92,6 +103,10 @@ class Problem:
     def sizes(self) -> tuple[int, int, int]:
         """M, N and K."""
         return self.a.shape[-2], self.b.shape[-2], self.a.shape[-1]
+
+    @property
+    def has_block_scales(self) -> bool:
+        return self.scales is not None and (self.scales[0].blocked or self.scales[1].blocked)
 
     def depth(self, tiling: Tiling) -> int:
         """The elements of K in one stage."""
@@ -108,5 +123,6 @@ class Problem:
         """The same work stated as `out.mT = b @ a.mT`."""
         axis: Literal["rows", "cols"] = "rows" if self.bias_axis == "cols" else "cols"
         residual = None if self.residual is None else transposed(self.residual)
-        exchanged = replace(self, a=self.b, b=self.a, make_a=self.make_b, make_b=self.make_a)
+        scales = None if self.scales is None else self.scales[::-1]
+        exchanged = replace(self, a=self.b, b=self.a, make_a=self.make_b, make_b=self.make_a, scales=scales)
         return replace(exchanged, out=transposed(self.out), bias_axis=axis, residual=residual)

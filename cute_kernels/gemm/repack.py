@@ -7,7 +7,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64, Uint16, Uint32
 
-from cute_kernels.gemm.problem import MAX_BATCH_RANK, is_row_major, memory_order, transposed
+from cute_kernels.gemm.problem import MAX_BATCH_RANK, distinct, is_row_major, memory_order, transposed
 from cute_kernels.indexing import Divisor, ceil_div, offset, round_up, unravel
 from cute_kernels.runtime.arguments import Address
 from cute_kernels.runtime.launch import Launch, Placeholder
@@ -19,13 +19,17 @@ _ROWS_PER_THREAD = 8
 
 
 def padded(view: View, buffer: Placeholder) -> tuple[View, int]:
-    """A layout in `buffer` for a copy of `view` that keeps its major and its broadcast batches, and its bytes."""
-    *outer, length = memory_order(view).shape
+    """A layout in `buffer` for a copy of `view` that keeps its broadcast batches, and its bytes.
+
+    A 16-bit view keeps its major too. The others become K-major.
+    """
+    flip = view.itemsize == 2 and not is_row_major(view)
+    *outer, length = distinct(transposed(view) if flip else view).shape
     # TMA is fastest when the rows of a box do not straddle 128-byte lines.
-    shape = (*outer, round_up(length, 64 if length > 256 else 8))
+    shape = (*outer, round_up(length, (128 if length * view.itemsize > 512 else 16) // view.itemsize))
     strides = tuple(0 if size == 1 else stride for size, stride in zip(shape, contiguous_strides(shape), strict=True))
     copy = View(0, view.dtype, (*view.shape[:-2], outer[-1], length), strides, buffer)
-    return copy if is_row_major(view) else transposed(copy), math.prod(shape) * view.itemsize
+    return transposed(copy) if flip else copy, math.prod(shape) * view.itemsize
 
 
 @dataclass(frozen=True)
@@ -98,7 +102,7 @@ def repack(copies: tuple[Copy, ...]) -> None:
 
 
 def launch(pairs: list[tuple[View, View]]) -> Launch:
-    """One launch that copies each source to its `padded` target."""
+    """One launch that copies each 16-bit source to its `padded` target."""
     copies: list[Copy] = []
     for source, target in pairs:
         copies.append(Copy.of(source, target, copies[-1].end_block if copies else 0))

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from cute_kernels.gemm.arithmetic import Arithmetic
 from cute_kernels.gemm.config import GemmConfig, Tiling
 from cute_kernels.gemm.multistage import room_for_stages
 from cute_kernels.gemm.problem import Problem
@@ -24,7 +25,7 @@ TENSOR_MEMORY = (
     Tiling(128, 256, schedule="tmem_pair"),
 )
 
-_LEAST_SLICE = 512
+_LEAST_SLICE_BYTES = 1024
 _PREFETCH_BYTES = 32 * 1024
 
 
@@ -33,12 +34,17 @@ def multistage_tilings(device: Device) -> list[Tiling]:
     return [tiling if room_for_stages(tiling, device) >= 3 else replace(tiling, depth=32) for tiling in MULTISTAGE]
 
 
+def _usable(problem: Problem) -> int | None:
+    """How many tilings of a menu leave registers for the problem's sums."""
+    return 3 if Arithmetic.of(problem).promoted else None
+
+
 def for_multistage(problem: Problem, device: Device) -> GemmConfig:
-    return _choose(problem, device, multistage_tilings(device))
+    return _choose(problem, device, multistage_tilings(device)[: _usable(problem)])
 
 
 def for_tensor_memory(problem: Problem, device: Device) -> GemmConfig:
-    config = _choose(problem, device, TENSOR_MEMORY)
+    config = _choose(problem, device, TENSOR_MEMORY[: _usable(problem)])
     if config.tiling.cta_group == 1:
         return replace(config, prefetch=_PREFETCH_BYTES)
     # Two pairs side by side share their rows. Clusters of four leave SMs unused, so only long products take them.
@@ -60,5 +66,5 @@ def _choose(problem: Problem, device: Device, tilings: Sequence[Tiling]) -> Gemm
     else:
         wide = [t for t in tilings if t.cols >= 64 and 2 * m > t.rows * t.cta_group and 2 * n > t.cols]
         tiling = next((t for t in reversed(wide) if 4 * _blocks(problem, t) >= 3 * device.sm_count), wide[0])
-    splits = min(device.sm_count // _blocks(problem, tiling), k // _LEAST_SLICE)
+    splits = min(device.sm_count // _blocks(problem, tiling), k * problem.a.itemsize // _LEAST_SLICE_BYTES)
     return GemmConfig(tiling, (tiling.cta_group, 1), global_split=max(1, splits))

@@ -23,9 +23,10 @@ class SharedMemory:
 
     @staticmethod
     @functools.cache
-    def of(tiling: Tiling, out_itemsize: int, cluster_split: int) -> "SharedMemory":
+    def of(tiling: Tiling, out_itemsize: int, cluster_split: int, more: int = 0) -> "SharedMemory":
+        """A stage has `more` bytes than the tiling's own."""
         pieces, warps = subtiles(tiling.warpgroup_rows, tiling.cols, out_itemsize), 4 * tiling.warpgroups
-        stage_bytes = tiling.stage_bytes
+        stage_bytes = tiling.stage_bytes + more
         single, double = (
             BARRIER_BYTES + round_up(count * warps * buffer_bytes(tiling.cols, out_itemsize), 1024) for count in (1, 2)
         )

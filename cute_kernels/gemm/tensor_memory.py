@@ -7,7 +7,7 @@ Eight warps drain 128 rows. A warp reaches only the 32 lanes of its place in its
 from dataclasses import dataclass
 
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32
+from cutlass import Constexpr, Float32, Int32, Numeric
 
 from cute_kernels.gemm.config import MAX_STAGES
 from cute_kernels.gemm.epilogue import ROWS, Subtile
@@ -23,6 +23,10 @@ THREADS = 32 * (MMA_WARP + 1)
 def first_row(warp: Int32) -> Int32:
     """The first of the 16 rows, and lanes, that a warp drains."""
     return (warp & 3) * 32 + (warp >> 2) * ROWS
+
+
+def _sum_type(integers: bool) -> type[Numeric]:
+    return Int32 if integers else Float32
 
 
 @dataclass(frozen=True)
@@ -64,9 +68,10 @@ class Lanes:
     """A warp's 16 lanes of an accumulator."""
 
     start: cute.Pointer
+    integers: Constexpr[bool] = False
 
     def read(self, subtile: Subtile) -> cute.TensorSSA:
-        sums = cute.make_rmem_tensor(subtile.width // 2, Float32)
+        sums = cute.make_rmem_tensor(subtile.width // 2, _sum_type(self.integers))
         tmem.load(sums, tmem.at(self.start, column=subtile.col), shape="16x256b")
         tmem.wait_load(sums)
         return sums.load()
@@ -84,6 +89,7 @@ class Accumulators:
     count: Constexpr[int] = 2
     cta_group: Constexpr[int] = 1
     index: Constexpr[int] = 0
+    integers: Constexpr[bool] = False
 
     @property
     def end(self) -> int:
@@ -100,7 +106,7 @@ class Accumulators:
 
     def buffer(self, memory: cute.Pointer, cursor: Cursor) -> cute.Tensor:
         start = tmem.at(memory, column=self.column + cursor.stage * self.cols)
-        return tmem.accumulator(start, (tmem.LANES, self.cols), cta_group=self.cta_group)
+        return tmem.accumulator(start, (tmem.LANES, self.cols), _sum_type(self.integers), cta_group=self.cta_group)
 
     def wait_empty(self, cursor: Cursor) -> None:
         """The MMA thread: wait until the buffer has been drained, and all that the warps did before is visible."""
@@ -116,7 +122,9 @@ class Accumulators:
         self.ring.wait_full(cursor)
         threads.sync_warp()
         tcgen05.fence_after_sync()
-        return Lanes(tmem.at(memory, lane=first_row(warp), column=self.column + cursor.stage * self.cols))
+        return Lanes(
+            tmem.at(memory, lane=first_row(warp), column=self.column + cursor.stage * self.cols), self.integers
+        )
 
     def release(self, cursor: Cursor) -> None:
         """A whole draining warp, after its last read."""

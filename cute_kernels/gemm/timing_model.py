@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from cute_kernels.gemm import hopper
 from cute_kernels.gemm.config import MAX_CLUSTER, GemmConfig
 from cute_kernels.gemm.operand import SPAN
 from cute_kernels.gemm.scheduler import resident_clusters
+from cute_kernels.gemm.shared_memory import SHARED_BYTES, SharedMemory
 
 Array = NDArray[np.float64]
 
@@ -75,13 +77,21 @@ class Constants:
     reduce_megabyte: float = 0.265
     reduce_spill: float = 0.957
     reduce_part: float = 0.0923
+    span_latency: float = 0.06
+    promote_col: float = 0.0005
+    fragment_latency: float = 0.04
+    split_latency: float = 0.1
+    copy_launch: float = 1.8
+    copy_megabyte: float = 0.38
 
 
 @dataclass(frozen=True)
 class Shape:
     """What the time depends on. Each field is a number, or an array with one for each configuration.
 
-    An operand's `alignment` is that of its rows in bytes, up to the 128 of a cache line.
+    An operand's `alignment` is that of its rows in bytes, up to the 128 of a cache line. `k` counts pairs of
+    bytes. A float32 operand is copied first if it must be split, if TMA cannot load it, or if the tensor cores would
+    have to transpose it.
     """
 
     m: float
@@ -96,12 +106,15 @@ class Shape:
     out_row_major: bool
     out_strided: bool
     out_alignment: float
+    float32: bool = False
+    promoted: bool = False
+    split: bool = False
 
 
 class Configs:
     """The fields of some configurations, as arrays in which each appears `copies` times running."""
 
-    def __init__(self, configs: Sequence[GemmConfig], sm_count: int, copies: int = 1) -> None:
+    def __init__(self, configs: Sequence[GemmConfig], sm_count: int, copies: int = 1, split: bool = False) -> None:
         def column(values: Sequence[float]) -> Array:
             return np.array(values, dtype=np.float64).repeat(copies)
 
@@ -116,14 +129,14 @@ class Configs:
         self.col_width = column([np.gcd(t.cols, SPAN) for t in tilings])
         self.down, self.across = column([c.multicast[0] for c in configs]), column([c.multicast[1] for c in configs])
         self.cluster_split = column([config.cluster_split for config in configs])
-        memories = [hopper.SharedMemory.of(config.tiling, 2, config.cluster_split) for config in configs]
-        self.stages = column([memory.stages_within(hopper.SHARED_BYTES) for memory in memories])
+        memories = [SharedMemory.of(c.tiling, 2, c.cluster_split, split * c.tiling.b_bytes) for c in configs]
+        self.stages = column([memory.stages_within(SHARED_BYTES) for memory in memories])
         self.paired_stages = column([memory.stages_within(hopper.PAIRED_SHARED_BYTES) for memory in memories])
         self.cluster = self.down * self.across * self.cluster_split
         capacity = [0] + [size * resident_clusters(sm_count, size) for size in range(1, MAX_CLUSTER + 1)]
         self.capacity, self.sm_count = np.array(capacity, dtype=np.float64)[self.cluster.astype(int)], sm_count
 
-    def oriented(self, of_a: float, of_b: float) -> tuple[Array, Array]:
+    def oriented(self, of_a: float, of_b: float) -> tuple[NDArray[Any], NDArray[Any]]:
         """A property of the two operands, for the one along the tiles' rows and the one along their columns."""
         return np.where(self.swap, of_b, of_a), np.where(self.swap, of_a, of_b)
 
@@ -182,28 +195,54 @@ def microseconds(shape: Shape, configs: Configs, global_split: Array, c: Constan
     end = store + c.store_megabyte * share[1] * out_megabytes * write_factor
     spilled = np.maximum(0, out_megabytes - _PARTS_IN_L2_MEGABYTES)
     reduce = c.reduce + c.reduce_megabyte * out_megabytes + c.reduce_spill * spilled + c.reduce_part * global_split
-    return start + waves + end + split * reduce
+    return start + waves + end + split * reduce + _copies(shape, configs, c)
+
+
+def _copies(shape: Shape, configs: Configs, c: Constants) -> Array | float:
+    """The kernels that prepare float32 operands."""
+    if not np.any(shape.float32):
+        return 0
+    megabytes = [2e-6 * shape.batch * side * shape.k for side in configs.sides(shape)]
+    rows_copied, cols_copied = (alignment < 16 for alignment in configs.oriented(shape.a_alignment, shape.b_alignment))
+    cols_copied |= ~configs.oriented(shape.a_k_major, shape.b_k_major)[1] | shape.split
+    rows = rows_copied * (c.copy_launch + c.copy_megabyte * 2 * megabytes[0])
+    return shape.float32 * (rows + cols_copied * (c.copy_launch + c.copy_megabyte * (2 + shape.split) * megabytes[1]))
 
 
 def _step(shape: Shape, configs: Configs, active: Array, missed_megabytes: Array, c: Constants) -> Array:
     """One stage: the slowest of the tensor cores, shared memory, TMA, L2, and the latency that the stages hide."""
     rows, cols, depth = configs.rows, configs.cols, configs.depth
-    instructions = rows / 64 * depth / 16
+    instructions = rows / 64 * depth / 16 * (1 + 2 * shape.split)
     mma = instructions * cols / 2 * c.mma_cycle * (1 + c.mma_slowdown * (active / configs.sm_count) ** 2)
-    shared = instructions * (16 + cols / 4) * c.shared_read_cycle + c.step_overhead
+    fragments = shape.float32 & (shape.split | ~configs.oriented(shape.a_k_major, shape.b_k_major)[0])
+    shared = instructions * (16 / (1 + 2 * shape.split) + cols / 4) * c.shared_read_cycle + c.step_overhead
+    # A warpgroup that waits for each span does its own share of the multiplies and these pauses in turn.
+    pause = (
+        c.span_latency
+        + c.promote_col * cols * shape.promoted
+        + c.fragment_latency * fragments
+        + c.split_latency * shape.split
+    )
+    serial = (
+        np.maximum(mma, shared) * configs.warpgroup_rows / rows + configs.warpgroup_rows / 64 * depth / SPAN * pause
+    )
+    serial = serial * (fragments | shape.promoted)
 
     height, width = configs.sides(shape)
     tiles_down, tiles_across = configs.tiles(shape)
     wave_down = np.minimum(tiles_down, np.maximum(BAND_ROWS / rows, active / configs.cluster_split / tiles_across))
     wave_across = np.clip(active / configs.cluster_split / wave_down, configs.across, tiles_across)
-    narrow = np.where(np.where(configs.swap, shape.a_k_major, shape.b_k_major), 1, SPAN / configs.col_width)
+    narrow = np.where(
+        np.where(configs.swap, shape.a_k_major, shape.b_k_major) | shape.float32, 1, SPAN / configs.col_width
+    )
     alignments = configs.oriented(shape.a_alignment, shape.b_alignment)
     filled = shape.k / np.ceil(shape.k / depth) / SPAN
     padding = depth / SPAN - filled
     tma, l2 = c.step_overhead + 0 * mma, c.l2_miss_megabyte * missed_megabytes
+    planes = 1 + shape.split
     for side, extent, tiles, pieces, alignment, multicast, readers in (
         (rows, height, tiles_down, 1, alignments[0], configs.across, wave_across),
-        (cols, width, tiles_across, narrow, alignments[1], configs.down, wave_down),
+        (cols * planes, width * planes, tiles_across, narrow, alignments[1], configs.down, wave_down),
     ):
         real = np.minimum(side, extent) * filled
         straddles, splits = alignment < 128, alignment < 32
@@ -223,7 +262,7 @@ def _step(shape: Shape, configs: Configs, active: Array, missed_megabytes: Array
     missing = np.minimum(1, missed_megabytes / (128e-6 * active * (rows + cols) * depth / SPAN))
     latency = c.latency + c.miss_latency * missing + c.multicast_latency * np.log2(configs.down * configs.across)
     latency = latency / (configs.stages - 1)
-    return _smooth_max(c.step_sharpness, np.maximum(mma, shared), tma, l2, latency)
+    return _smooth_max(c.step_sharpness, np.maximum(mma, shared), tma, l2, latency, serial)
 
 
 def _store(shape: Shape, configs: Configs, itemsize: Array, split: NDArray[np.bool_], c: Constants) -> Array:

@@ -10,7 +10,9 @@ from cute_kernels.testing.compare import (
     assert_close,
     assert_equal,
     chained_reference,
+    float32_precision,
     matmul_reference,
+    scaled_reference,
 )
 from cute_kernels.testing.data import Guarded, Layout, random_values, small_integers
 
@@ -23,7 +25,9 @@ __all__ = [
     "assert_close",
     "assert_equal",
     "chained_reference",
+    "float32_precision",
     "matmul_reference",
     "random_values",
+    "scaled_reference",
     "small_integers",
 ]

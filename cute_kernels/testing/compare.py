@@ -1,7 +1,8 @@
 """Float64 references that carry their own error bound, and comparisons with them."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -36,6 +37,17 @@ class Reference:
         return Reference(result, slope * self.error + accuracy * torch.maximum(self.value.abs(), result.abs()))
 
 
+@contextlib.contextmanager
+def float32_precision(level: str) -> Iterator[None]:
+    """`torch.set_float32_matmul_precision`, for the length of a `with` block."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(level)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
 def matmul_reference(a: torch.Tensor, b: torch.Tensor, *, tf32: bool = False, fp8_run: int = 128) -> Reference:
     """`a @ b`, with the error that tensor cores may make: a multiple of `|a| @ |b|` that follows from the type and K.
 
@@ -49,8 +61,30 @@ def matmul_reference(a: torch.Tensor, b: torch.Tensor, *, tf32: bool = False, fp
     if tf32 and a.dtype == torch.float32:
         relative += 2 * 2**-10
     if a.dtype.itemsize == 1:
-        relative += math.sqrt(min(depth, fp8_run)) * 2**-13
+        relative += _fp8_error(depth, fp8_run)
     return Reference(left @ right, relative * (left.abs() @ right.abs()))
+
+
+def scaled_reference(
+    a: torch.Tensor, b: torch.Tensor, scale_a: torch.Tensor, scale_b: torch.Tensor, *, fp8_run: int = 128
+) -> Reference:
+    """The product of two 8-bit matrices, each times its scales as `ck.scaled_gemm` takes them."""
+    left, right = a.double() * _spread(scale_a, a.shape), b.double() * _spread(scale_b, b.shape)
+    cut = _fp8_error(a.shape[-1], fp8_run) if a.dtype.is_floating_point else 0
+    product = matmul_reference(left, right)
+    return Reference(product.value, product.error + cut * (left.abs() @ right.abs()))
+
+
+def _spread(scale: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    scale = scale.double().reshape(scale.shape if scale.ndim == 2 else (1, 1))
+    for dim, size in enumerate(shape):
+        if scale.shape[dim] not in (1, size):
+            scale = scale.repeat_interleave(128, dim).narrow(dim, 0, size)
+    return scale
+
+
+def _fp8_error(depth: int, run: int) -> float:
+    return math.sqrt(min(depth, run)) * 2**-13
 
 
 _ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {

@@ -12,6 +12,7 @@ from cute_kernels.testing import Guarded, Layout, assert_equal, matmul_reference
 from cute_kernels.testing import strategies as cks
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+E4M3, E5M2, INT8, UINT8 = torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, torch.uint8
 ARCHS = ("sm_90a", "sm_100a", "sm_80")
 
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")]
@@ -28,10 +29,11 @@ class Product:
     dtype: torch.dtype = BF16
     out_dtype: torch.dtype = BF16
     bias_dtype: torch.dtype = BF16
+    b_dtype: torch.dtype | None = None
 
     def check(self, device, config=None):
         """Small integers make every sum exact, so the result must be torch's, rounded once."""
-        a, b = filled(self.a, self.dtype, device, 1), filled(self.b, self.dtype, device, 2)
+        a, b = filled(self.a, self.dtype, device, 1), filled(self.b, self.b_dtype or self.dtype, device, 2)
         bias = self.bias and filled(self.bias, self.bias_dtype, device, 3)
         out = self.out and Guarded(self.out, self.out_dtype, device=device)
         options = {"bias": bias and bias.tensor, "out": out and out.tensor, "out_dtype": self.out_dtype}
@@ -64,7 +66,7 @@ def operands(m, n, k, device, fill=small_integers):
 @st.composite
 def views(draw, shape, major=None, **options):
     """Any layout. A `major`, "n" or "t", fixes the innermost dimension, and so much of the kernel to compile."""
-    align = draw(st.sampled_from([8, 8, 1])) if shape else 1
+    align = draw(st.sampled_from([16, 8, 1])) if shape else 1
     if major is None or len(shape) < 2:
         return draw(cks.layouts(shape, align=align, **options))
     others = list(range(len(shape)))
@@ -75,7 +77,7 @@ def views(draw, shape, major=None, **options):
 
 
 @st.composite
-def products(draw, *, largest, depth, dtype, out_dtype, bias, majors=(None,) * 3, batches=1):
+def products(draw, *, largest, depth, dtype, out_dtype, bias, majors=(None,) * 3, batches=1, b_dtype=None):
     """Any shapes that torch.matmul takes, in any layout with these `majors` for a, b and out."""
     m, n, k = (
         draw(cks.sizes(minimum=draw(st.sampled_from([1] * 15 + [0])), maximum=top)) for top in (largest, largest, depth)
@@ -99,7 +101,8 @@ def products(draw, *, largest, depth, dtype, out_dtype, bias, majors=(None,) * 3
         draw(views((n if len(b) > 1 else 1,))) if bias else None,
         dtype,
         out_dtype,
-        dtype,
+        dtype if dtype.itemsize > 1 else BF16,
+        b_dtype,
     )
 
 
@@ -116,3 +119,20 @@ def layer(m, n, k, device):
     """Operands and a bias whose sums are exact, and lie where activations bend."""
     a, b = operands(m, n, k, device)
     return a / 8, b / 8, small_integers((n,), BF16, device=device, seed=3) / 4
+
+
+@st.composite
+def launches(draw, tiling):
+    shapes = [(1, 1), (2, 1), (1, 2), (2, 2), (3, 1), (1, 4), (4, 2)][: 1 if tiling.schedule == "multistage" else None]
+    multicast = draw(st.sampled_from([shape for shape in shapes if shape[0] % tiling.cta_group == 0]))
+    most = 8 // (multicast[0] * multicast[1]) if tiling.sums_in_cluster else 1
+    return ck.GemmConfig(
+        tiling,
+        multicast,
+        cluster_split=draw(st.integers(1, most)),
+        global_split=draw(st.sampled_from([1, 1, 2, 5])),
+        stages=draw(st.sampled_from([32, 2, 3])),
+        band=draw(st.integers(1, 4)),
+        prefetch=draw(st.sampled_from([0, 1 << 16])),
+        evict_output=draw(st.booleans()),
+    )

@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cute_kernels as ck
-from cute_kernels.gemm import cost, hopper, menus
+from cute_kernels.gemm import cost, menus
 from cute_kernels.gemm.plan import Planner
 from cute_kernels.gemm.problem import Problem
+from cute_kernels.gemm.shared_memory import SHARED_BYTES
 from cute_kernels.runtime.device import Device
 from cute_kernels.runtime.plans import fresh_view
 from tests.gemm.support import BF16, FP32, plain
@@ -65,7 +66,7 @@ def test_one_layer_needs_at_most_twelve_kernels(n, k):
 def test_the_choice_fits_the_gpu_and_its_workspace_is_bounded(sizes, out_dtype):
     planner = Planner(H100, None, ())
     planner.add(problem(*sizes, out_dtype))
-    assert planner.products[0].shared_bytes <= hopper.SHARED_BYTES
+    assert planner.products[0].shared_bytes <= SHARED_BYTES
     assert math.prod(planner.products[0].cluster) <= 8
     padded_operands = 2 * (sizes[0] + sizes[1]) * (sizes[2] + 64) * (sizes[2] % 8 != 0)
     assert sum(planner.buffers.values()) <= padded_operands + 80 * 2**20

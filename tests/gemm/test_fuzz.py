@@ -7,7 +7,7 @@ import cute_kernels as ck
 from cute_kernels.testing import assert_close, matmul_reference, random_values
 from cute_kernels.testing import strategies as cks
 from cute_kernels.testing.fixtures import fuzz
-from tests.gemm.support import ARCHS, BF16, FP16, FP32, plain, products
+from tests.gemm.support import ARCHS, BF16, FP16, FP32, launches, plain, products
 
 pytestmark = pytest.mark.backends(*ARCHS, sm_count=4)
 
@@ -59,23 +59,6 @@ def test_any_shape_and_layout_with_mma_sync(backend, kind, data):
 
 def name_of(value):
     return f"{value.rows}x{value.cols}-{value.schedule}" if isinstance(value, ck.Tiling) else str(value)
-
-
-@st.composite
-def launches(draw, tiling):
-    shapes = [(1, 1), (2, 1), (1, 2), (2, 2), (3, 1), (1, 4), (4, 2)][: 1 if tiling.schedule == "multistage" else None]
-    multicast = draw(st.sampled_from([shape for shape in shapes if shape[0] % tiling.cta_group == 0]))
-    most = 8 // (multicast[0] * multicast[1]) if tiling.sums_in_cluster else 1
-    return ck.GemmConfig(
-        tiling,
-        multicast,
-        cluster_split=draw(st.integers(1, most)),
-        global_split=draw(st.sampled_from([1, 1, 2, 5])),
-        stages=draw(st.sampled_from([32, 2, 3])),
-        band=draw(st.integers(1, 4)),
-        prefetch=draw(st.sampled_from([0, 1 << 16])),
-        evict_output=draw(st.booleans()),
-    )
 
 
 @pytest.mark.parametrize(
