@@ -58,13 +58,19 @@ class CopiedRows:
 
 @dataclass(frozen=True)
 class RowCopies:
-    """A thread's chunks: number `lane` of each span, in every twelfth row from `first` on."""
+    """A thread's chunks: number `lane` of each span, in every twelfth row from `first` on.
+
+    An operand may narrow two things for a tile: the rows `wanted`, the rest being left as they are, and whether this
+    thread's are all `readable`, without which no column counts as whole.
+    """
 
     operand: CopiedRows
     rows: tuple[Any, ...]
     batch: tuple[Int32, ...]
     first: Int32
     lane: Int32
+    wanted: Int32 | None = None
+    readable: Boolean | None = None
 
     @cute.jit
     def copy(self, stage: cute.Pointer, step: Int32) -> None:
@@ -72,20 +78,25 @@ class RowCopies:
         for span in cutlass.range_constexpr(operand.depth // (_LANES * size)):
             column = operand.chunks.column(step * operand.depth + (span * _LANES + self.lane) * size, self.batch)
             target = stage + span * operand.rows * SPAN_BYTES
-            if operand.chunks.is_whole(column):
+            if self._is_whole(column):
                 self._copy_column(target, column, whole=True)
             else:
                 self._copy_column(target, column, whole=False)
+
+    def _is_whole(self, column: Any) -> Boolean | bool:
+        whole = self.operand.chunks.is_whole(column)
+        return whole if self.readable is None else self.readable & whole
 
     def _copy_column(self, target: cute.Pointer, column: Any, *, whole: bool) -> None:
         for i, row in enumerate(self.rows):
             address, valid = self.operand.chunks.chunk(row, column)
             place = self.first * SPAN_BYTES + (self.lane ^ ((self.first + i * _GAP % 8) & 7)) * _CHUNK_BYTES
             left = self.operand.rows - i * _GAP
+            inside = self.first < left if left < _GAP else None
             cp_async.copy(
                 target + cute.assume(place, divby=_CHUNK_BYTES) + i * _GAP * SPAN_BYTES,
                 cute.make_ptr(Uint8, address, AddressSpace.gmem, assumed_align=_CHUNK_BYTES),
                 valid=None if whole else valid,
                 l2_fetch=128,
-                when=self.first < left if left < _GAP else None,
+                when=inside if self.wanted is None else i * _GAP < self.wanted - self.first,
             )
