@@ -57,6 +57,8 @@ class FusedCase:
         in_torch: Callable[..., Tensor] = _swiglu if self._gated else _gelu
         if name == "compiled":
             return torch.compile(in_torch, fullgraph=True, dynamic=False)
+        if name == "cublaslt" and not self._gated:
+            return lambda x, weight, bias: torch._addmm_activation(bias, x, weight.T, use_gelu=True)
         return in_torch if name == "torch" else None
 
 

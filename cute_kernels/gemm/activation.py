@@ -8,7 +8,8 @@ import cutlass.cute as cute
 
 from cute_kernels.gemm import traced
 
-_TAIL_TERMS = tuple(term / 2 for term in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592))
+# A minimax fit of the base-2 logarithm of the normal distribution's tail, highest power first. It falls all the way.
+_TAIL_TERMS = (-1e-6, 3.52814735e-5, -7.30894682e-4, 7.88737034e-3, -5.30710236e-2, -0.459029513, -1.15112284, -1.0)
 
 
 def _relu(x: cute.TensorSSA) -> cute.TensorSSA:
@@ -24,9 +25,9 @@ def _exp(x: cute.TensorSSA, scale: float) -> cute.TensorSSA:
 
 
 def _normal_cdf(x: cute.TensorSSA) -> cute.TensorSSA:
-    """With the tail from Abramowitz and Stegun 7.1.26, which is within 1e-7 and has no branch."""
-    t = _reciprocal(1 + 0.3275911 * math.sqrt(0.5) * cute.math.absf(x))
-    tail = _exp(x * x, -0.5) * t * functools.reduce(lambda rest, term: rest * t + term, _TAIL_TERMS)
+    """Within 3e-7, with one exponential and no branch."""
+    t = cute.math.absf(x)
+    tail = cute.math.exp2(functools.reduce(lambda rest, term: rest * t + term, _TAIL_TERMS), fastmath=True)
     return cute.where(x < 0, tail, 1 - tail)
 
 
