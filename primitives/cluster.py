@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from cutlass import Constexpr, Int32
+from cutlass import Boolean, Constexpr, Int32
 
-from primitives._asm import Out, asm
+from primitives._asm import Out, asm, guarded
 from primitives._define import SM90, primitive
 from primitives._operands import Fragment, Int, Memory, check_range, int32, registers, shared_address
 
@@ -70,6 +70,19 @@ def remote_address(what: str, remote: object, alignment: int) -> Int32:
     if remote.alignment < alignment:
         raise ValueError(f"{what} is only known to be {remote.alignment}-byte aligned; align it to {alignment} bytes")
     return remote.address
+
+
+@primitive(SM90)
+def signal(barrier: Remote, *, relaxed: bool = False, when: Boolean | None = None) -> None:
+    """`fence.release.sync_restrict::shared::cta` and `mbarrier.arrive.relaxed.cluster` (sm_90+): arrive on `barrier`.
+
+    Each thread in which `when` holds arrives once. It releases to the cluster its accesses to this block's shared
+    memory, or none if `relaxed`. The other side calls `mbarrier.wait` with `across_cluster`.
+    """
+    address = remote_address("barrier", barrier, 8)
+    if not relaxed:
+        asm("fence.release.sync_restrict::shared::cta.cluster;")
+    guarded(when, "mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [$at];", at=address)
 
 
 @primitive(SM90)

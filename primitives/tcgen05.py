@@ -94,6 +94,9 @@ def mma(
     be M- or N-major, except Float32 ones, which are read as tf32. One instruction is issued for each 128 rows and each
     32 bytes of K. In a pair, each block holds half the rows of `a`, of `b` and of `acc`. `cta_group` may be a tiled
     MMA, which is only read. `signed` and `saturate` are as for `wgmma.mma`; integers need sm_100a.
+
+    Where 64 or 32 rows of `acc` fill all lanes, a `tmem.operand` still has 128 rows: each part of N is multiplied by
+    the rows in its own lanes, which may be copies or differ.
     """
     right, left = SharedMatrix.of("b", b), None if space_of("a", a) == AddressSpace.tmem else SharedMatrix.of("a", a)
     start, sums, rows = tmem.address("acc", acc), Matrix.of("acc", acc), left.layout if left else Matrix.of("a", a)
@@ -103,11 +106,12 @@ def mma(
     opcode = f"tcgen05.mma{'.ws' if weight_stationary else ''}{kernel_group_modifier(group)}.kind::{product.kind}"
     m, n = sums.block_rows or min(sums.rows.size, tmem.LANES), (right.layout.block_rows or right.rows) * group
     _check_instruction(product, m, n, group, weight_stationary, left, right)
-    _check_tiles(sums, rows, right, m, group)
     folded = group == 2 or weight_stationary
+    copies = tmem.LANES // m if folded and not left else 1
+    _check_tiles(sums, rows, right, m, group, copies)
     _check_placement("acc", sums, (m, n), folded, (32 // acc.element_type.width,) * 2)
     if not left:
-        _check_placement("a", rows, (m, product.step), folded, (32 // a.element_type.width, 1))
+        _check_placement("a", rows, (m * copies, product.step), folded, (32 // a.element_type.width, 1))
     transposed = (bool(left and not left.k_major), not right.k_major)
     code = instruction_descriptor(product, m * group, n, transposed, (negate_a, negate_b), saturate)
     lines = ["{", ".reg .b32 d;", ".reg .b64 b;", f".reg .b{64 if left else 32} a;"]
@@ -162,8 +166,6 @@ def _check_instruction(
         raise ValueError(f"cta_group is {group} and N is {n}; weight_stationary needs 1, and 64, 128 or 256")
     if m not in (64, 128) and not (stationary and m == 32):
         raise ValueError(f"acc has {m} rows; use 64 or a multiple of 128 in each block (or 32, weight-stationary)")
-    if not left and m != tmem.LANES and (group == 2 or stationary):
-        raise ValueError(f"a is in tensor memory with {m} rows; in a pair or weight-stationary, give it 128")
     for tile in (left, right):
         if tile and not tile.k_major and product.kind == "tf32":
             raise ValueError(f"{tile.what} is not K-major, which tf32 must be; make K its contiguous mode")
@@ -171,12 +173,12 @@ def _check_instruction(
     product.check_width(n, (16 if coarse else 8) * group)
 
 
-def _check_tiles(sums: Matrix, rows: Matrix, right: SharedMatrix, m: int, group: int) -> None:
+def _check_tiles(sums: Matrix, rows: Matrix, right: SharedMatrix, m: int, group: int, copies: int) -> None:
     got = (sums.rows.size, sums.columns.size), (rows.rows.size, rows.columns.size)
-    if got != ((rows.rows.size, right.rows * group), (sums.rows.size, right.depth)) or sums.rows.size % m:
+    if got != ((sums.rows.size, right.rows * group), (sums.rows.size * copies, right.depth)) or sums.rows.size % m:
         raise ValueError(
             f"acc is {got[0]}, a is {got[1]} and b is {(right.rows, right.depth)}; pass (M, {'2 ' * (group - 1)}N), "
-            f"(M, K) and (N, K) with M a multiple of {m}"
+            f"({f'{copies} ' * (copies > 1)}M, K) and (N, K) with M a multiple of {m}"
         )
 
 

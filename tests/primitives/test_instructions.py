@@ -82,6 +82,7 @@ def test_the_rest_of_sm_90():
         tma.store_wait(written=True)
         tma.copy(map, cute.local_tile(map.coordinates((1024,)), (64,), (1,)), tile, barrier())
         cluster.store_async(cluster.peer(data()), fetch(x, 0, 4), cluster.peer(barrier()))
+        cluster.signal(cluster.peer(barrier()))
         atomic.add(x, fetch(x, 1, 4), policy=cache.EVICT_LAST)
         tma.release_maps()
         tma.acquire_map(piece(x, 0, 32).iterator.align(64))
@@ -91,6 +92,8 @@ def test_the_rest_of_sm_90():
     expected = [
         f"cp.async.bulk.shared::cluster.global{CREDIT}",
         "cp.async.bulk.prefetch.L2.global",
+        "fence.release.sync_restrict::shared::cta.cluster",
+        "mbarrier.arrive.relaxed.cluster.shared::cluster.b64",
         "fence.proxy.async.shared::cta",
         "cp.async.bulk.global.shared::cta.bulk_group",
         "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32",

@@ -147,6 +147,9 @@ BLACKWELL = {
     "shape gives 96 rows": lambda _: sums(96),
     r"acc is \(128, 32\)": lambda _: tcgen05.mma(sums(columns=32), tile(128), tile()),
     r"a is \(64, 64\)": lambda _: tcgen05.mma(sums(), tmem.operand(memory(), (64, 64), BFloat16), tile()),
+    r"\(2 M, K\)": lambda _: tcgen05.mma(
+        sums(64, weight_stationary=True), tmem.operand(memory(), (64, 64), BFloat16), tile(), weight_stationary=True
+    ),
     r"pass \(M, 2 N\)": lambda _: tcgen05.mma(sums(), tile(128), tile(), cta_group=2),
     "given the same cta_group": lambda _: tcgen05.mma(sums(64, 128), tile(), tile(), cta_group=2),
     "N is 32; weight_stationary": lambda _: tcgen05.mma(sums(columns=32), tile(128), tile(32), weight_stationary=True),

@@ -96,7 +96,10 @@ def test_loads_and_stores(backend, count):
 
 @dataclass(frozen=True)
 class Case:
-    """The tiles are those of one block. `a_from` is "shared", or how A gets to tensor memory: "store" or "copy"."""
+    """The tiles are those of one block. `a_from` is "shared", or how A gets to tensor memory: "store" or "copy".
+
+    There it may have other rows for each of the `parts` of N.
+    """
 
     sums: torch.dtype
     a: Tile
@@ -107,10 +110,11 @@ class Case:
     negate_b: bool = False
     weight_stationary: bool = False
     through_tiled_mma: bool = False
+    parts: int = 1
 
     @property
     def shape(self):
-        return self.a.rows, self.b.rows * self.cta_group
+        return self.a.rows // self.parts, self.b.rows * self.cta_group
 
 
 def operands(case, memory):
@@ -178,6 +182,8 @@ def multiply_twice(a, b, out, accumulate, case: cutlass.Constexpr):
 def in_lanes(case, product):
     """The lanes that one block's result takes, and what they hold."""
     rows, lanes = len(product), torch.arange(128)
+    if case.parts > 1:
+        return lanes, torch.cat([band.chunk(case.parts, dim=1)[i] for i, band in enumerate(product.chunk(case.parts))])
     if rows >= 128:
         return lanes, torch.cat(product.split(128), dim=1)
     if case.cta_group == 2 or case.weight_stationary:
@@ -207,6 +213,8 @@ SHAPES = [
         (128, {"a_from": "store"}),
         (128, {"a_from": "store", "cta_group": 2}),
         (128, {"a_from": "copy"}),
+        (128, {"a_from": "copy", "cta_group": 2, "parts": 2}),
+        (128, {"a_from": "store", "weight_stationary": True, "parts": 2}),
         (32, {"weight_stationary": True}),
         (64, {"weight_stationary": True}),
         (128, {"weight_stationary": True}),
