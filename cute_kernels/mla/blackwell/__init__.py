@@ -1,0 +1,1 @@
+"""Attention on Blackwell. Simulated, not run on hardware."""
