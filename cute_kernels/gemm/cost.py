@@ -115,7 +115,7 @@ def _menu(tilings: tuple[Tiling, ...], sm_count: int, split: bool) -> Menu:
     return Menu(tilings, sm_count, split)
 
 
-def _constants(problem: Problem) -> Constants:
+def fused_constants(problem: Problem) -> Constants:
     """Fused work counts as a slower store. Ping-pong hides that; the overlapped schedule hides only the rest."""
     plain = Constants()
     time = {None: 0, "relu": _RELU_TIME}.get(problem.activation, _ACTIVATION_TIME)
@@ -149,7 +149,7 @@ def choose(problem: Problem, device: Device) -> GemmConfig:
     """The configuration that the timing model expects to be fastest."""
     shape = shape_of(problem)
     menu = _menu(_tilings(problem), device.sm_count, shape.split)
-    times, splits = menu.rank(shape, _constants(problem))
+    times, splits = menu.rank(shape, fused_constants(problem))
     if problem.gated:
         fused = menu.can_gate & (splits == 1) & gated.can_load(problem)
         # An MN-major half tile is loaded in narrower boxes than the model assumes.

@@ -14,7 +14,7 @@ from cute_kernels.gemm.global_sum import GlobalSum, quad_at
 from cute_kernels.gemm.pipeline import Pipeline
 from cute_kernels.gemm.scheduler import Scheduler, Work
 from primitives import grid, threads, wgmma
-from primitives.ring import Cursor, Ring
+from primitives.ring import Cursor
 
 _TURN_BARRIER = 1
 
@@ -77,7 +77,7 @@ class Consumer:
         arithmetic = self.pipeline.arithmetic
         acc = cute.make_rmem_tensor(tiling.accumulators, arithmetic.sum_type)
         values = cute.make_rmem_tensor(tiling.accumulators, self.epilogue.dtype)
-        first, stride, cursor = scheduler.first_unit(), scheduler.clusters, Ring.start()
+        first, stride, cursor = scheduler.first_unit(), scheduler.clusters, self.pipeline.ring.start()
         if cutlass.const_expr(pingpong):
             first, stride = first + (self.warp >> 2) * stride, 2 * stride
         work = scheduler.work(first)
