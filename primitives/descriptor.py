@@ -78,7 +78,7 @@ class SharedMatrix:
                 f"{max(self.swizzle, 16)} bytes, as smem.tile gives for a box that wide"
             )
         address = self.start.toint()
-        if self.swizzle and debug.enabled():
+        if self.swizzle and self.start.alignment >= 8 * self.swizzle and debug.enabled():
             debug.require(
                 opaque(address) & (8 * self.swizzle - 128) == 0,
                 f"{self.what} is at shared address {{}}, inside a swizzle pattern; start it on a multiple of 8 rows",
@@ -100,11 +100,11 @@ def _is_readable(layout: Matrix, swizzle: int, itemsize: int, block_rows: int) -
     span, step = max(swizzle, 16) // itemsize, STEP_BYTES // itemsize
     blocks = [(layout.rows, block_rows), (layout.columns, step)]
     (along, length), (across, count) = blocks[::-1] if layout.columns(1) == 1 else blocks
-    # A swizzle works on address bits, so every group of runs must start where its pattern does.
+    # A swizzle works on address bits, so a group of K-major rows may start on any row of its pattern.
     period = 8 * span if swizzle else span
     return (
         along.repeats(Axis((span, 1), (1, along(span))), length)
         and across.repeats(Axis((8, 1), (span, across(8))), count)
         and all(along(i) % period == 0 for i in range(0, along.size, span))
-        and all(across(i) % period == 0 for i in range(0, across.size, 8))
+        and all(across(i) % (span if layout.columns(1) == 1 else period) == 0 for i in range(0, across.size, 8))
     )

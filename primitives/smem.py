@@ -27,10 +27,16 @@ def element(memory: Memory, index: Int, nbytes: int) -> cute.Pointer:
 
 
 @primitive(SM75)
-def tensor(memory: Memory, dtype: type[Numeric], shape: Any, strides: Any, swizzle: int = 0) -> cute.Tensor:
-    """A tensor at `memory` whose 16-byte pieces are permuted by the 32-, 64- or 128-byte hardware swizzle."""
+def tensor(
+    memory: Memory, dtype: type[Numeric], shape: Any, strides: Any, swizzle: int = 0, *, window: bool = False
+) -> cute.Tensor:
+    """A tensor at `memory` whose 16-byte pieces are permuted by the 32-, 64- or 128-byte hardware swizzle.
+
+    It starts where the swizzle's pattern does, unless it is a `window`: a part, from any row on, of a larger tile.
+    """
     pattern = swizzle_pattern(swizzle) if swizzle else None
-    start = pointer("memory", memory, AddressSpace.smem, tile_alignment(swizzle) if swizzle else 1)
+    alignment = max(swizzle, 1) if window or not swizzle else tile_alignment(swizzle)
+    start = pointer("memory", memory, AddressSpace.smem, alignment)
     result = cute.make_tensor(cute.recast_ptr(start, pattern, dtype), cute.make_layout(shape, stride=strides))
     # The DSL's pointers forget that a type is unsigned, and its recast_tensor would drop the swizzle.
     return result if result.element_type is dtype else type(result)(result.value, dtype)
