@@ -3,6 +3,8 @@
 python tools/tune_gemm.py measure times.json --seconds 120     on the GPU
 python tools/tune_gemm.py fit times.json                       prints timing_model.Constants
 python tools/tune_gemm.py menus                                prints menus.MENUS, from the current constants
+
+With --waiting, each step is for the other types, whose warpgroups wait for each span. It keeps the 16-bit constants.
 """
 
 import argparse
@@ -10,18 +12,20 @@ import json
 import random
 import time
 from dataclasses import asdict, astuple, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from scipy.optimize import least_squares
 
-from cute_kernels import GemmConfig, Tiling, gemm
-from cute_kernels.bench import timing
+from cute_kernels import GemmConfig, Tiling, gemm, scaled_gemm
+from cute_kernels.bench import runner, timing, typed_cases
 from cute_kernels.bench.case import h100_floor
 from cute_kernels.bench.gemm_cases import STANDARD, GemmCase, random_cases
+from cute_kernels.bench.typed_cases import TypedCase
 from cute_kernels.gemm import cost, menus, shapes
+from cute_kernels.gemm.arithmetic import Arithmetic
 from cute_kernels.gemm.timing_model import Configs, Constants, Shape, microseconds
 from cute_kernels.runtime.plans import fresh_view
 
@@ -52,6 +56,22 @@ CANDIDATES = [
     for cols in widths
 ]
 
+WAITING_CANDIDATES = [
+    Tiling(rows, cols, depth, "cooperative", swap)
+    for rows, depth, swap, widths in [
+        (64, 128, True, (8, 16, 32, 64)),
+        (128, 128, True, (8, 16, 32)),
+        (128, 64, True, (64, 96, 128, 192, 256)),
+        (64, 128, False, (16, 32, 64)),
+        (128, 128, False, (32,)),
+        (128, 64, False, (64, 96, 128, 160, 192, 208, 256)),
+        (256, 64, False, (128,)),
+    ]
+    for cols in widths
+]
+WAITING_MENUS = {"PROMOTED": ("fp8 row", "fp8 block"), "TRANSPOSING": ("tf32",), "SPLIT": ("float32",)}
+WAITING_CONSTANTS = list(asdict(Constants())).index("span_latency")
+
 # The model is good to a few percent. These won by less than that in the benchmark, so their menus keep them.
 LARGEST = [Tiling(128, 256, schedule="overlapped"), Tiling(256, 192)]
 KEPT = {
@@ -67,7 +87,13 @@ KEPT = {
 }
 
 
-def shape_of(case: GemmCase) -> Shape:
+def shape_of(case: GemmCase | TypedCase) -> Shape:
+    if isinstance(case, TypedCase):
+        wide = "32" in case.kind
+        dense = shape_of(GemmCase(case.m, case.n, 2 * case.k if wide else case.k // 2, layout=case.layout))
+        kinds = {"promoted": case.kind != "tf32", "split": case.kind == "float32", "block_scales": "block" in case.kind}
+        return replace(dense, out_itemsize=4 if wide else 2, float32=wide, **kinds)
+
     def matrix(rows: int, cols: int, letter: str):
         if letter == "n":
             return fresh_view((case.batch, rows, cols), torch.bfloat16)
@@ -87,50 +113,77 @@ def sample(count: int, seed: int) -> list[GemmCase]:
     return cases
 
 
-def contenders(menu: cost.Menu, shape: Shape) -> list[GemmConfig]:
-    """About fifty configurations that the model likes, with some noise to reach those that it wrongs."""
+def waiting_sample(count: int, seed: int) -> list[TypedCase]:
+    cases = [case for case in typed_cases.random_cases(count, seed) if case.kind not in ("int8", "fp8 tensor")]
+    return [replace(case, layout="nn") if case.kind == "tf32" else case for case in cases]
+
+
+@cache
+def candidates(kind: str | None) -> cost.Menu:
+    if kind is None:
+        return cost.Menu(CANDIDATES, SM_COUNT)
+    arithmetic = Arithmetic(None, kind != "tf32", "32" in kind, kind == "float32")
+    usable = [tiling for tiling in WAITING_CANDIDATES if arithmetic.registers(tiling) <= tiling.register_limit]
+    return cost.Menu([t for t in usable if not arithmetic.split or t.accumulators <= 64], SM_COUNT, arithmetic.split)
+
+
+def contenders(menu: cost.Menu, shape: Shape, count: int) -> list[GemmConfig]:
+    """Configurations that the model likes, with some noise to reach those that it wrongs."""
     times, splits = menu.rank(shape, Constants())
     picked: list[GemmConfig] = []
     for i in np.argsort(times * np.exp(np.random.normal(0, 0.07, len(times))))[:600]:
         config = menu.config(i, int(splits[i]), shape)
         if np.isfinite(times[i]) and config not in picked and sum(c.tiling == config.tiling for c in picked) < 3:
             picked.append(config)
-    return picked[:50]
+    return picked[:count]
 
 
-def measure(path: Path, seconds: float, seed: int) -> None:
-    menu, records, end = cost.Menu(CANDIDATES, SM_COUNT), [], time.monotonic() + seconds
+def measure(path: Path, seconds: float, seed: int, waiting: bool) -> None:
+    records, end = [], time.monotonic() + seconds
     flush = torch.zeros(25 << 20, device="cuda")
     with torch.cuda.stream(torch.cuda.Stream()):
-        for case in (case for case in sample(5000, seed) if 0.2 < h100_floor(case) < 500):
+        for case in (waiting_sample if waiting else sample)(5000, seed):
             if time.monotonic() > end:
                 break
-            shape, sets, pool = shape_of(case), case.inputs(), torch.cuda.graph_pool_handle()
-            calls, configs = max(2, min(20, int(250 / (h100_floor(case) + 2)))), contenders(menu, shape)
-            replays = [timing.Replay(partial(gemm, config=config), sets, calls, pool) for config in configs]
-            for config, replay in zip(configs, replays, strict=True):
-                times = []
-                for _ in range(3):
-                    time.sleep(0.003 * (h100_floor(case) > 6))
-                    flush.sum()
-                    times.append(timing.microseconds(replay, hide_submission=False) / calls)
-                records.append([astuple(shape), config.to_numbers(), min(times), calls])
+            if 0.2 < h100_floor(case) < 500:
+                with runner.setting(case):
+                    records += timed(case, flush, 24 if waiting else 50)
     path.write_text(json.dumps(records))
 
 
-def fit(path: Path) -> None:
+def timed(case: GemmCase | TypedCase, flush: torch.Tensor, count: int) -> list[list]:
+    shape, sets, pool, records = shape_of(case), case.inputs()[:20], torch.cuda.graph_pool_handle(), []
+    calls, op = max(2, min(20, int(250 / (h100_floor(case) + 2)))), gemm if len(sets[0]) == 2 else scaled_gemm
+    configs = contenders(candidates(getattr(case, "kind", None)), shape, count)
+    replays = [timing.Replay(partial(op, config=config), sets, calls, pool) for config in configs]
+    for config, replay in zip(configs, replays, strict=True):
+        times = []
+        for _ in range(3):
+            time.sleep(0.003 * (h100_floor(case) > 6))
+            flush.sum()
+            times.append(timing.microseconds(replay, hide_submission=False) / calls)
+        records.append([astuple(shape), config.to_numbers(), min(times), calls])
+    return records
+
+
+def fit(path: Path, waiting: bool) -> None:
     """Least squares on log time, weighted towards each shape's fast configurations and their order."""
     described, numbers, times, calls = zip(*json.loads(path.read_text()), strict=True)
     shape, times = Shape(*map(np.array, zip(*described, strict=True))), np.array(times)
     configs = [GemmConfig.from_numbers(config) for config in numbers]
     table, splits = Configs(configs, SM_COUNT), np.array([config.global_split for config in configs], float)
+    table.stages = np.where(shape.split, Configs(configs, SM_COUNT, split=True).stages, table.stages)
+    free = slice(WAITING_CONSTANTS, None) if waiting else slice(WAITING_CONSTANTS)
     group = np.unique(np.array(described, float), axis=0, return_inverse=True)[1]
     best = np.full(group.max() + 1, np.inf)
     np.minimum.at(best, group, times)
-    weight, start = (best[group] / times) ** 1.5, np.log(astuple(Constants()))
+    weight, start = (best[group] / times) ** 1.5, np.log(astuple(Constants())[free])
+
+    def fitted(x: np.ndarray) -> dict[str, float]:
+        return dict(zip(list(asdict(Constants()))[free], np.exp(x), strict=True))
 
     def predict(x: np.ndarray) -> np.ndarray:
-        return microseconds(shape, table, splits, Constants(*np.exp(x))) + GRAPH_START / np.array(calls)
+        return microseconds(shape, table, splits, Constants(**fitted(x))) + GRAPH_START / np.array(calls)
 
     def residuals(x: np.ndarray) -> np.ndarray:
         error = np.log(predict(x) / times)
@@ -138,31 +191,51 @@ def fit(path: Path) -> None:
         return np.concatenate([(error - 0.4 * shared) * np.sqrt(weight), 0.1 * (x - start)])
 
     x = least_squares(residuals, start, loss="soft_l1", f_scale=0.04, max_nfev=60).x
-    for name, value in asdict(Constants(*np.exp(x))).items():
+    for name, value in fitted(x).items():
         print(f"    {name}: float = {value:.3g}")
     order = np.lexsort((predict(x), group))
     chosen = order[np.searchsorted(group[order], range(len(best)))]
     print(f"# {len(best)} shapes; the model's choice takes {np.mean(times[chosen] / best):.3f} of the best time")
 
 
-def pick_menus() -> None:
-    """For each range of N, the tilings that lose least against a free choice, large losses counting extra."""
-    menu, cases = cost.Menu(CANDIDATES, SM_COUNT), [*sample(12000, 0), *STANDARD * 30]
-    first_entries = np.searchsorted([CANDIDATES.index(entry.tiling) for entry in menu.entries], range(len(CANDIDATES)))
-    known = {case: np.minimum.reduceat(menu.rank(shape_of(case), Constants())[0], first_entries) for case in set(cases)}
+def best_times(case: GemmCase | TypedCase) -> dict[Tiling, float]:
+    menu = candidates(getattr(case, "kind", None))
+    times = menu.rank(shape_of(case), Constants())[0]
+    return dict(zip(menu.tilings, np.minimum.reduceat(times, first_entries(menu)), strict=True))
+
+
+@cache
+def first_entries(menu: cost.Menu) -> np.ndarray:
+    return np.searchsorted([menu.tilings.index(entry.tiling) for entry in menu.entries], range(len(menu.tilings)))
+
+
+def pick(known: list[dict[Tiling, float]], keep: list[Tiling], size: int) -> str:
+    """The tilings that lose least against a free choice, large losses counting extra."""
+    tilings, times = list(known[0]), np.array([list(times.values()) for times in known])
+    loss = np.log(times / times.min(1, keepdims=True))
+    # The shortest products are well ahead of other libraries, so a loss there matters less.
+    risk = 60 * np.clip((times.min(1, keepdims=True) - 3) / 6, 0.05, 1)
+    kept = [tilings.index(tiling) for tiling in keep]
+    chosen: list[int] = []
+    for _ in range(4 * size):
+        chosen = chosen[len(kept) + 1 - size :]
+        left = np.minimum(loss, loss[:, kept + chosen].min(1, keepdims=True, initial=9))
+        chosen.append(int((left + risk * left**2).mean(0).argmin()))
+    picked = sorted({tilings[i] for i in kept + chosen}, key=lambda t: (t.rows * t.cols, astuple(t)))
+    return f"({''.join(f'Tiling{astuple(tiling)}, ' for tiling in picked)})"
+
+
+def pick_menus(waiting: bool) -> None:
+    """One for each range of N, or for each kind of waiting, which leaves room for the kernel that copies an operand."""
+    if waiting:
+        cases = waiting_sample(6000, 0)
+        for name, kinds in WAITING_MENUS.items():
+            print(f"{name} = {pick([best_times(case) for case in cases if case.kind in kinds], [], menus.SIZE - 1)}")
+        return
+    cases = [*sample(12000, 0), *STANDARD * 30]
+    known = {case: best_times(case) for case in set(cases)}
     for low, high in zip([0, *menus.MENUS], menus.MENUS, strict=False):
-        times = np.array([known[case] for case in cases if low < case.n <= high])
-        loss = np.log(times / times.min(1, keepdims=True))
-        # The shortest products are well ahead of other libraries, so a loss there matters less.
-        risk = 60 * np.clip((times.min(1, keepdims=True) - 3) / 6, 0.05, 1)
-        kept = [CANDIDATES.index(tiling) for tiling in KEPT.get(high, [])]
-        chosen: list[int] = []
-        for _ in range(4 * menus.SIZE):
-            chosen = chosen[len(kept) + 1 - menus.SIZE :]
-            left = np.minimum(loss, loss[:, kept + chosen].min(1, keepdims=True, initial=9))
-            chosen.append(int((left + risk * left**2).mean(0).argmin()))
-        tilings = sorted({CANDIDATES[i] for i in kept + chosen}, key=lambda t: (t.rows * t.cols, astuple(t)))
-        print(f"    {high}: ({''.join(f'Tiling{astuple(tiling)}, ' for tiling in tilings)}),")
+        print(f"    {high}: {pick([known[c] for c in cases if low < c.n <= high], KEPT.get(high, []), menus.SIZE)},")
 
 
 if __name__ == "__main__":
@@ -171,10 +244,11 @@ if __name__ == "__main__":
     parser.add_argument("file", type=Path, nargs="?", default=Path("times.json"))
     parser.add_argument("--seconds", type=float, default=120)
     parser.add_argument("--seed", type=int, default=202)
+    parser.add_argument("--waiting", action="store_true")
     options = parser.parse_args()
     if options.step == "measure":
-        measure(options.file, options.seconds, options.seed)
+        measure(options.file, options.seconds, options.seed, options.waiting)
     elif options.step == "fit":
-        fit(options.file)
+        fit(options.file, options.waiting)
     else:
-        pick_menus()
+        pick_menus(options.waiting)

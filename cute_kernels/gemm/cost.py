@@ -50,6 +50,7 @@ class Menu:
         ]
         # The waves of blocks that a global split aims to fill.
         aims = (0, 0.5, 1, 2, 3)
+        self.tilings = tuple(tilings)
         self.entries = [launch for launch in launches for _ in aims]
         self.configs = Configs(launches, sm_count, len(aims), split)
         self.can_gate = np.repeat([gated.suits(e.tiling) and e.cluster_split == 1 for e in launches], len(aims))
@@ -103,6 +104,7 @@ def shape_of(problem: Problem) -> Shape:
         a.itemsize == 4,
         arithmetic.promoted,
         arithmetic.split,
+        problem.has_block_scales,
     )
 
 
@@ -131,8 +133,10 @@ def _tilings(problem: Problem) -> tuple[Tiling, ...]:
     """The menu, less the tilings that leave the epilogue too few registers."""
     if problem.precision == "split":
         return menus.SPLIT
-    if Arithmetic.of(problem).waits or Arithmetic.of(problem.swapped()).waits:
+    if Arithmetic.of(problem).promoted:
         return menus.PROMOTED
+    if Arithmetic.of(problem).through_registers or Arithmetic.of(problem.swapped()).through_registers:
+        return menus.TRANSPOSING
     tilings = menus.for_columns(problem.sizes[1])
     if problem.activation is None and problem.residual is None and problem.scales is None:
         return tilings

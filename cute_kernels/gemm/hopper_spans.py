@@ -1,6 +1,8 @@
 """A stage's multiplies on Hopper, for an `Arithmetic` that waits for each span. The other warpgroups fill the gaps."""
 
+import functools
 import itertools
+import operator
 from collections.abc import Callable
 
 import cutlass.cute as cute
@@ -14,6 +16,8 @@ from cute_kernels.gemm.pipeline import Pipeline
 from primitives import matrix, smem, threads, wgmma
 
 _MMA_ROWS = 64
+# A split tile this narrow has the registers to sum each instruction's K apart, which overlaps them and cuts off less.
+_NARROW, _WAYS = 16, 4
 
 
 def multiply(
@@ -29,23 +33,34 @@ def multiply(
     arithmetic, size = pipeline.arithmetic, pipeline.b.rows // 2
     a_stage, b_stage = pipeline.stage(stage)
     b, blocks = pipeline.b.tile(b_stage, pipeline.b.rows), cute.size(acc) // size
-    partial = cute.make_rmem_tensor(size, arithmetic.partial_type)
+    ways = _WAYS if arithmetic.split and pipeline.b.rows <= _NARROW else 1
+    partials = [cute.make_rmem_tensor(size, arithmetic.partial_type) for _ in range(ways)]
     for span, block in itertools.product(range(pipeline.spans), range(blocks)):
-        index, sums = share * blocks + block, cute.make_tensor(acc.iterator + block * size, cute.make_layout(size))
-        target = partial if arithmetic.promoted else sums
+        index, sums = share * blocks + block, _part(acc, block, blocks)
+        targets = partials if arithmetic.promoted else [sums]
         products = _products(pipeline, pipeline.a.tile(a_stage, _MMA_ROWS, index), b, span, (warp & 3) * ROWS)
         # A false that the assembler cannot see through. It would give each partial sum new registers, and spill.
         keep = (span + block > 0 and stage < 0) if arithmetic.promoted else span > 0 or accumulate
         wgmma.fence(*(left for left, _ in products[:2] if arithmetic.through_registers))
-        for i, (left, right) in enumerate(products):
-            wgmma.mma(target, left, right, accumulate=i > 0 or keep, signed=arithmetic.signed)
+        for (i, (left, right)), way in itertools.product(enumerate(products), range(ways)):
+            if ways > 1:
+                left, right = (
+                    _part(left, way, ways),
+                    cute.local_tile(right, (2 * size, splitting.SPAN // ways), (0, way)),
+                )
+            wgmma.mma(targets[way], left, right, accumulate=i > 0 or keep, signed=arithmetic.signed)
         wgmma.commit()
         factors = pipeline.factors(stage, span, index * _MMA_ROWS + (warp & 3) * ROWS)
-        wgmma.wait(0, target)
+        wgmma.wait(0, *targets)
         if (span + 1, block + 1) == (pipeline.spans, blocks):
             release()
         if arithmetic.promoted:
-            promote(sums, target.load(), factors)
+            promote(sums, functools.reduce(operator.add, (target.load() for target in targets)), factors)
+
+
+def _part(registers: cute.Tensor, index: int, parts: int) -> cute.Tensor:
+    size = cute.size(registers) // parts
+    return cute.make_tensor(registers.iterator + index * size, cute.make_layout(size))
 
 
 def _products(

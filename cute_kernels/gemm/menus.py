@@ -156,6 +156,7 @@ PROMOTED = (
     Tiling(256, 128, 64, "cooperative", True),
     Tiling(256, 128, 64, "cooperative", False),
 )
+TRANSPOSING = (*PROMOTED[:-2], Tiling(128, 256), Tiling(128, 256, swap=True))
 SPLIT = (
     Tiling(64, 8, 128, "cooperative", True),
     Tiling(128, 16, 128, "cooperative", True),

@@ -18,7 +18,7 @@ from cute_kernels.gemm.scales import BLOCK, BlockScales
 from cute_kernels.gemm.scheduler import Scheduler, Work
 from cute_kernels.gemm.shared_memory import SHARED_BYTES, SharedMemory, fit_stages
 from cute_kernels.indexing import Divisor
-from primitives import cluster, cp_async, grid, mbarrier, smem, tma
+from primitives import cluster, cp_async, grid, mbarrier, smem, threads, tma
 from primitives.ring import Cursor, Ring
 from primitives.tensor_map import TensorMap
 
@@ -83,8 +83,12 @@ class Pipeline:
         return self.a.nbytes // (self.a.rows * SPAN_BYTES)
 
     @property
+    def copies_rows(self) -> bool:
+        return isinstance(self.a, Copied) or isinstance(self.b, Copied)
+
+    @property
     def has_copies(self) -> bool:
-        return isinstance(self.a, Copied) or isinstance(self.b, Copied) or self.scales is not None
+        return self.copies_rows or self.scales is not None
 
     @property
     def maps(self) -> list[TensorMap]:
@@ -101,7 +105,10 @@ class Pipeline:
 
     def factors(self, stage: Int32, span: int, row: Int32) -> list[Float32] | None:
         """Any block scales of a warp's sums over one span of a full stage, for the 16 rows from `row` on."""
-        return None if self.scales is None else self.scales.factors(self.stage(stage)[1] + self.b.nbytes, span, row)
+        return None if self.scales is None else self.scales.factors(self._scales_of(stage), span, row)
+
+    def _scales_of(self, stage: Int32) -> cute.Pointer:
+        return self.stage(stage)[1] + self.b.nbytes
 
     def skip(self, cursor: Cursor, steps: Int32) -> Cursor:
         laps, stage = self.stages.divmod(cursor.stage + steps)
@@ -113,13 +120,14 @@ class Pipeline:
         if warp == warps - 1:
             for map in self.maps:
                 tma.prefetch_map(map)
+        fills = self.cta_group + COPIERS * self.copies_rows + (self.scales is not None)
         for stage in cutlass.range(warp, self.stages.value, warps, unroll=1):
-            self.ring.init_stage(stage, releases=releases, fills=self.cta_group + COPIERS * self.has_copies)
+            self.ring.init_stage(stage, releases=releases, fills=fills)
 
     def wait_full(self, cursor: Cursor) -> None:
         """Before the tensor cores read a stage."""
         self.ring.wait_full(cursor)
-        if isinstance(self.a, Copied) or isinstance(self.b, Copied):
+        if self.copies_rows:
             tma.store_fence()
 
     def _acquire(self, cursor: Cursor, nbytes: Int32) -> Credit:
@@ -173,24 +181,46 @@ class Pipeline:
     def _copies(self, work: Work, thread: Int32) -> list[tuple[Copies, int]]:
         """A thread's copies for a tile, each with its offset in a stage."""
         parts = ((self.a, work.row, 0), (self.b, work.col, self.a.nbytes))
-        found = [(part.copies(row, work.batch, thread), at) for part, row, at in parts if isinstance(part, Copied)]
-        if self.scales is not None:
-            found.append((self.scales.copies((work.row, work.col), work.batch, thread), self.a.nbytes + self.b.nbytes))
-        return found
+        return [(part.copies(row, work.batch, thread), at) for part, row, at in parts if isinstance(part, Copied)]
+
+    def _copy_rows(self, parts: list[tuple[Copies, int]], cursor: Cursor, step: Int32) -> None:
+        self.ring.wait_empty(cursor)
+        for copies, at in parts:
+            copies.copy(self.stage(cursor.stage)[0] + at, step)
+        if parts:
+            cp_async.arrive(self.ring.full(cursor.stage))
+
+    def _copy_with_scales(self, parts: list[tuple[Copies, int]], cursor: Cursor, step: Int32, work: Work) -> None:
+        assert self.scales is not None
+        values = self.scales.load((work.row, work.col), work.batch, step)
+        self._copy_rows(parts, cursor, step)
+        self.scales.store(self._scales_of(cursor.stage), values)
+        threads.sync_warp()
+        mbarrier.arrive(self.ring.full(cursor.stage), when=threads.lane_index() == 0)
 
     @cute.jit
     def copy(self, scheduler: Scheduler, thread: Int32) -> None:
-        """Each of the `COPIERS`: fill the parts of every stage that TMA does not."""
+        """Each of the `COPIERS`: fill the parts of every stage that TMA does not.
+
+        Their warps take turns with the scales, so that each has several steps to wait for its loads. A warp that
+        skipped a whole lap of the ring could not tell the phases apart.
+        """
         ring, cursor, unit = self.ring, Ring.start(), scheduler.first_unit()
+        wait, turns = threads.shuffle(thread >> 5, 0), cutlass.min(COPIERS // 32, self.stages.value)
+        wait = Int32(cutlass.select_(wait < turns, wait, -1))
         grid.wait_for_previous()
         while unit < scheduler.units:
             work = scheduler.work(unit)
             parts = self._copies(work, thread)
             for step in cutlass.range(work.steps, unroll=1):
-                ring.wait_empty(cursor)
-                for copies, at in parts:
-                    copies.copy(self.stage(cursor.stage)[0] + at, work.first_step + step * scheduler.slices)
-                cp_async.arrive(ring.full(cursor.stage))
+                at = work.first_step + step * scheduler.slices
+                if cutlass.const_expr(self.scales is None):
+                    self._copy_rows(parts, cursor, at)
+                elif wait == 0:
+                    self._copy_with_scales(parts, cursor, at, work)
+                elif cutlass.const_expr(self.copies_rows):
+                    self._copy_rows(parts, cursor, at)
+                wait = Int32(cutlass.select_(wait == 0, turns, wait)) - Int32(wait >= 0)
                 cursor = ring.next(cursor)
             unit += scheduler.clusters
         cp_async.commit()

@@ -9,10 +9,9 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64
 
-from cute_kernels.gemm.pieces import COPIERS
 from cute_kernels.indexing import offset, round_up
 from cute_kernels.runtime.arguments import Address
-from primitives import View, cp_async, threads
+from primitives import View, threads
 
 BLOCK = 128
 
@@ -84,16 +83,27 @@ class BlockScales:
     def nbytes(self) -> int:
         return round_up(4 * self.spans * self._starts[2], 1024)
 
-    def copies(self, corner: tuple[Int32, Int32], batch: tuple[Int32, ...], thread: Int32) -> "ScaleCopies":
-        """The columns' scales start at the last warp, which has the fewest of the rows'."""
-        places = (thread, (thread + 32) - Int32(thread >= COPIERS - 32) * COPIERS)
-        lines = tuple(
-            tuple(scale.line(first + (place + i) * grain, batch) for i in range(0, side // grain, COPIERS))
-            for scale, first, place, side, grain in zip(
-                self.scales, corner, places, self.sides, self.grains, strict=True
-            )
-        )
-        return ScaleCopies(self, places, lines)
+    def _runs(self) -> list[tuple[int, int, int]]:
+        """The scales of a stage, in runs of one for each lane: the span, the side, and the first one's index."""
+        counts = [side // grain for side, grain in zip(self.sides, self.grains, strict=True)]
+        return [(span, side, i) for span in range(self.spans) for side in (0, 1) for i in range(0, counts[side], 32)]
+
+    def load(self, corner: tuple[Int32, Int32], batch: tuple[Int32, ...], step: Int32) -> list[Float32]:
+        """A warp: start loading a step's scales for the tile at `corner`."""
+        lane = threads.lane_index()
+
+        @functools.cache
+        def line(side: int, first: int) -> Int64:
+            place = cutlass.min((first + lane) * self.grains[side], self.sides[side] - 1)
+            return self.scales[side].line(corner[side] + place, batch)
+
+        return [self.scales[side].at(line(side, i), step * self.spans + span).load() for span, side, i in self._runs()]
+
+    def store(self, stage: cute.Pointer, values: list[Float32]) -> None:
+        """The same warp: put them in a stage. Lanes past a side's end all hold its last scale."""
+        for (span, side, first), value in zip(self._runs(), values, strict=True):
+            last = self.sides[side] // self.grains[side] - 1
+            self.staged(stage, span, side, cutlass.min(first + threads.lane_index(), last)).store(value)
 
     def staged(self, stage: cute.Pointer, span: int, side: int, index: Int32 | int) -> cute.Pointer:
         return cute.recast_ptr(stage, dtype=Float32) + (span * self._starts[2] + self._starts[side]) + index
@@ -104,22 +114,3 @@ class BlockScales:
         rows = self.staged(stage, span, 0, (row + (lane >> 2)) >> (down.bit_length() - 1))
         cols = self.staged(stage, span, 1, cute.assume((lane & 3) * 2, divby=2) if across == 1 else 0)
         return factors(lambda i: (rows + i).load(), lambda i: (cols + i // across).load(), self.grains, self.sides[1])
-
-
-@dataclass(frozen=True)
-class ScaleCopies:
-    """For the rows and for the columns: a thread's place among the copiers, and the lines that it copies from."""
-
-    of: BlockScales
-    places: tuple[Int32, Int32]
-    lines: tuple[tuple[Int64, ...], ...]
-
-    def copy(self, stage: cute.Pointer, step: Int32) -> None:
-        of = self.of
-        for span in range(of.spans):
-            for side, (scale, place) in enumerate(zip(of.scales, self.places, strict=True)):
-                for i, line in enumerate(self.lines[side]):
-                    left = of.sides[side] // of.grains[side] - i * COPIERS
-                    target = of.staged(stage, span, side, place + i * COPIERS)
-                    source = scale.at(line, step * of.spans + span)
-                    cp_async.copy(target, source, 4, l2_fetch=128, when=place < left if left < COPIERS else None)

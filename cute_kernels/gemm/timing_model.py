@@ -81,6 +81,9 @@ class Constants:
     promote_col: float = 0.0005
     fragment_latency: float = 0.04
     split_latency: float = 0.1
+    scale_factor: float = 0.002
+    waiting_mma: float = 1.0
+    waiting_sharpness: float = 5.61
     copy_launch: float = 1.8
     copy_megabyte: float = 0.38
 
@@ -109,6 +112,7 @@ class Shape:
     float32: bool = False
     promoted: bool = False
     split: bool = False
+    block_scales: bool = False
 
 
 class Configs:
@@ -222,11 +226,12 @@ def _step(shape: Shape, configs: Configs, active: Array, missed_megabytes: Array
         + c.promote_col * cols * shape.promoted
         + c.fragment_latency * fragments
         + c.split_latency * shape.split
+        + c.scale_factor * shape.block_scales * cols / np.where(configs.swap, 8, np.gcd(cols.astype(int), 128))
     )
     serial = (
         np.maximum(mma, shared) * configs.warpgroup_rows / rows + configs.warpgroup_rows / 64 * depth / SPAN * pause
     )
-    serial = serial * (fragments | shape.promoted)
+    mma = np.where(fragments | shape.promoted, _smooth_max(c.waiting_sharpness, c.waiting_mma * mma, serial), mma)
 
     height, width = configs.sides(shape)
     tiles_down, tiles_across = configs.tiles(shape)
@@ -262,7 +267,7 @@ def _step(shape: Shape, configs: Configs, active: Array, missed_megabytes: Array
     missing = np.minimum(1, missed_megabytes / (128e-6 * active * (rows + cols) * depth / SPAN))
     latency = c.latency + c.miss_latency * missing + c.multicast_latency * np.log2(configs.down * configs.across)
     latency = latency / (configs.stages - 1)
-    return _smooth_max(c.step_sharpness, np.maximum(mma, shared), tma, l2, latency, serial)
+    return _smooth_max(c.step_sharpness, np.maximum(mma, shared), tma, l2, latency)
 
 
 def _store(shape: Shape, configs: Configs, itemsize: Array, split: NDArray[np.bool_], c: Constants) -> Array:

@@ -84,7 +84,9 @@ def _spread(scale: torch.Tensor, shape: torch.Size) -> torch.Tensor:
 
 
 def _fp8_error(depth: int, run: int) -> float:
-    return math.sqrt(min(depth, run)) * 2**-13
+    """Each term is cut to the sum's 13 bits, and in a long run the cuts all go one way."""
+    terms = min(depth, run)
+    return max(math.sqrt(terms) * 2**-13, (terms - 128) * 2**-14)
 
 
 _ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {

@@ -123,7 +123,7 @@ def test_fast_sums_are_only_on_request(backend):
     exact = scaled_reference(a, b, *scales)
     accurate, fast = (ck.scaled_gemm(a, b, *scales, fast_sums=fast, **options) for fast in (False, True))
     assert_close(accurate, exact)
-    assert_close(fast, scaled_reference(a, b, *scales, fp8_run=2048 * 16))
+    assert_close(fast, scaled_reference(a, b, *scales, fp8_run=2048))
     assert backend.simulated or (fast - exact.value).norm() > 4 * (accurate - exact.value).norm()
 
 
