@@ -16,12 +16,13 @@ from cute_kernels.indexing import ceil_div, round_up
 from cute_kernels.testing import Reference, assert_close, matmul_reference, scaled_reference
 
 _FP8 = torch.float8_e4m3fn
+BYTE_COST = 826 / 1517
 # For each kind: its type, the bytes of a result, and the time of a multiply against a 16-bit one, from the best rates.
 _KINDS = {
     "float32": (torch.float32, 4, 3 * 826 / 432),
     "tf32": (torch.float32, 4, 826 / 432),
-    "int8": (torch.int8, 4, 826 / 1517),
-    **dict.fromkeys(("fp8 tensor", "fp8 row", "fp8 block"), (_FP8, 2, 826 / 1517)),
+    "int8": (torch.int8, 4, BYTE_COST),
+    **dict.fromkeys(("fp8 tensor", "fp8 row", "fp8 block"), (_FP8, 2, BYTE_COST)),
 }
 
 

@@ -11,6 +11,7 @@ from cute_kernels.gemm.activation import check_name
 from cute_kernels.gemm.config import GemmConfig
 from cute_kernels.gemm.operand_types import FLOATS, FP8, INT8
 from cute_kernels.gemm.plan import Planner
+from cute_kernels.gemm.problem import transposed
 from cute_kernels.gemm.scales import BLOCK, Scale
 from cute_kernels.runtime import checks, plans
 from cute_kernels.runtime.device import device_of
@@ -56,25 +57,33 @@ def check(
 
 def _check_scales(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> None:
     for name, operand, scale, k_dim in (("a", a, scale_a, 1), ("b", b, scale_b, 0)):
-        checks.check_tensor(f"scale_{name}", scale, (torch.float32,))
         if operand.ndim != 2:
             raise ValueError(f"{name} has shape {tuple(operand.shape)}; with scales, reshape it to a matrix")
-        sizes = [
-            (1, (size + BLOCK - 1) // BLOCK, size)[: 2 if dim == k_dim else 3] for dim, size in enumerate(operand.shape)
-        ]
-        given = scale.shape if scale.ndim == 2 or scale.numel() != 1 else (1, 1)
-        if len(given) != 2 or not all(size in allowed for size, allowed in zip(given, sizes, strict=True)):
-            choices = " by ".join(" or ".join(dict.fromkeys(map(str, allowed))) for allowed in sizes)
-            raise ValueError(
-                f"scale_{name} has shape {tuple(scale.shape)} and {name} {tuple(operand.shape)}; "
-                f"pass one element, or a matrix of {choices}"
-            )
+        sizes = [scale_sizes(size)[: 2 if dim == k_dim else 3] for dim, size in enumerate(operand.shape)]
+        check_scale(name, operand, scale, sizes)
 
 
-def _scale(view: View, operand: View, transpose: bool) -> Scale:
-    shape, strides = (view.shape, view.strides) if len(view.shape) == 2 else ((1, 1), (0, 0))
-    order = -1 if transpose else 1
-    return Scale.of(view.restride(shape[::order], strides[::order]), operand.shape[transpose])
+def scale_sizes(size: int) -> tuple[int, ...]:
+    """The scales that a dimension can have: one in all, one for each block, and one for each element."""
+    return 1, (size + BLOCK - 1) // BLOCK, size
+
+
+def check_scale(name: str, operand: Tensor, scale: Tensor, sizes: Sequence[Sequence[int]]) -> None:
+    """The scale of the operand called `name` has one element, or one of these `sizes` along each dimension."""
+    checks.check_tensor(f"scale_{name}", scale, (torch.float32,))
+    given = scale.shape if scale.ndim == len(sizes) or scale.numel() != 1 else (1,) * len(sizes)
+    if len(given) != len(sizes) or not all(size in allowed for size, allowed in zip(given, sizes, strict=True)):
+        choices = " by ".join(" or ".join(dict.fromkeys(map(str, allowed))) for allowed in sizes)
+        raise ValueError(
+            f"scale_{name} has shape {tuple(scale.shape)} and {name} {tuple(operand.shape)}; "
+            f"pass one element, or {'a matrix' if len(sizes) == 2 else 'a tensor'} of {choices}"
+        )
+
+
+def scale_of(view: View, operand: View, transpose: bool) -> Scale:
+    rank = len(operand.shape)
+    view = view if len(view.shape) == rank else view.restride((1,) * rank, (0,) * rank)
+    return Scale.of(transposed(view) if transpose else view, operand.shape[transpose - 2])
 
 
 class Call:
@@ -116,7 +125,7 @@ class Call:
             residual = planner.copied(self._residual) if copy_residual and self._residual else self._residual
             scales = None
             if self._scales and self._a.shape[1]:
-                scales = _scale(self._scales[0], self._a, False), _scale(self._scales[1], self._b, True)
+                scales = scale_of(self._scales[0], self._a, False), scale_of(self._scales[1], self._b, True)
             for problem in shapes.problems(self._a, self._b, self._out, self._bias, residual):
                 planner.add(replace(problem, activation=self._activation, scales=scales, precision=self._precision))
         return planner.sequence([Placeholder() if view is None else view.source for view in self._views])

@@ -129,6 +129,11 @@ def fused_constants(problem: Problem) -> Constants:
     return replace(plain, store_kilobyte=total, overlapped_exposure=exposure)
 
 
+def gate_time(sums: float) -> float:
+    """What a gate that is not fused adds."""
+    return _GATE_LAUNCH + _GATE_TIME * sums / 1024
+
+
 def _tilings(problem: Problem) -> tuple[Tiling, ...]:
     """The menu, less the tilings that leave the epilogue too few registers."""
     if problem.precision == "split":
@@ -158,6 +163,6 @@ def choose(problem: Problem, device: Device) -> GemmConfig:
         fused = menu.can_gate & (splits == 1) & gated.can_load(problem)
         # An MN-major half tile is loaded in narrower boxes than the model assumes.
         fused &= shape.b_k_major | (menu.configs.cols % 64 == 0)
-        times = times + ~fused * (_GATE_LAUNCH + _GATE_TIME * shape.batch * shape.m * shape.n / 1024)
+        times = times + ~fused * gate_time(shape.batch * shape.m * shape.n)
     best = int(times.argmin())
     return menu.config(best, int(splits[best]), shape)

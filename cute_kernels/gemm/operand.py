@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Int32, Numeric
+from cutlass import Boolean, Constexpr, Int32, Int64, Numeric
 
 from cute_kernels.gemm.pieces import Credit
 from cute_kernels.gemm.problem import is_row_major, memory_order
@@ -43,6 +43,7 @@ class Operand:
     map whose box stops at the last row, and the other kind skips whole boxes.
 
     `batched` has a 1 for each batch dimension along which the operand varies, and a 0 where it is broadcast.
+    `policy` is that of its loads in L2.
     """
 
     map: TensorMap
@@ -51,18 +52,19 @@ class Operand:
     batched: tuple[Int32, ...]
     rows: Constexpr[int]
     depth: Constexpr[int]
+    policy: Int64 | None = None
 
     @staticmethod
-    def of(view: View, rows: int, depth: int) -> "Operand":
+    def of(view: View, rows: int, depth: int, *, l2_fetch: int = 128) -> "Operand":
         stored, extent, edge = memory_order(view), view.shape[-2], None
         ones, span = (1,) * (len(view.shape) - 2), SPAN_BYTES // view.itemsize
         if is_row_major(view):
-            map = tensor_map.tiled(stored, (span, rows, *ones), swizzle=SPAN_BYTES)
+            map = tensor_map.tiled(stored, (span, rows, *ones), swizzle=SPAN_BYTES, l2_fetch=l2_fetch)
             edge = SmallerBox(map, (span, extent % rows or rows, *ones))
         else:
             width = math.gcd(rows, span)
             swizzle = width * view.itemsize
-            map = tensor_map.tiled(stored, (width, depth, *ones), swizzle=swizzle if swizzle > 16 else 0)
+            map = tensor_map.tiled(stored, (width, depth, *ones), swizzle=swizzle * (swizzle > 16), l2_fetch=l2_fetch)
         return Operand(map, edge, extent, tuple(int(size > 1) for size in stored.shape[:-2]), rows, depth)  # type: ignore[arg-type]
 
     @property
@@ -126,10 +128,11 @@ class Panel:
 
     @cute.jit
     def load(self, stage: cute.Pointer, step: Int32, barrier: Credit, mask: Int32 | None = None) -> None:
+        policy = self.operand.policy
         group = 2 if cutlass.const_expr(isinstance(barrier, Remote)) else None
         for offset, coords, wanted in self._boxes(step):
             if wanted:
-                tma.load(stage + offset, self.map, coords, barrier, multicast=mask, cta_group=group)
+                tma.load(stage + offset, self.map, coords, barrier, multicast=mask, cta_group=group, policy=policy)
 
     @cute.jit
     def prefetch(self, step: Int32) -> None:
