@@ -1,6 +1,7 @@
 """Fast Hopper and Blackwell kernels for torch tensors, written in the CuTe DSL."""
 
 from cute_kernels import mla, sim
+from cute_kernels.conv.api import conv1d, conv2d, conv3d
 from cute_kernels.gemm.api import gemm
 from cute_kernels.gemm.chained.api import chained_gemm
 from cute_kernels.gemm.config import GemmConfig, Tiling
@@ -18,6 +19,9 @@ __all__ = [
     "Launch",
     "Tiling",
     "chained_gemm",
+    "conv1d",
+    "conv2d",
+    "conv3d",
     "gather_rows",
     "gemm",
     "gemm_config",

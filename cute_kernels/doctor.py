@@ -158,6 +158,7 @@ def _checks(arch: str) -> dict[str, Check]:
         checks["grouped_gemm"] = _grouped_gemm
     return checks | {
         "chained_gemm": _chained_gemm,
+        "conv2d": _conv2d,
         "permute": _permute,
         "gather_rows": _gather_rows,
         "scatter_add_rows": _scatter_add_rows,
@@ -190,6 +191,14 @@ def _grouped_gemm(device: str) -> None:
     offsets = torch.tensor([5, 5, len(a)], dtype=torch.int32, device=device)
     expected = torch.cat([a[:5].double() @ b[0].double().T, a[5:].double() @ b[2].double().T])
     assert_equal(ck.grouped_gemm(a, b.mT, offsets), expected)
+
+
+def _conv2d(device: str) -> None:
+    shapes = (_scaled(2, device), _scaled(7, device), 16, 64), (64, 3, 3, 64)
+    x, weight = (values.movedim(-1, 1) for values in _values(device, *shapes))
+    for stride in (2,) if device == "cpu" else (1, 2, 9):
+        expected = torch.conv2d(x.double(), weight.double(), None, stride, 1).round()
+        assert_equal(ck.conv2d(x, weight, None, stride, 1), expected)
 
 
 def _permute(device: str) -> None:

@@ -9,6 +9,7 @@ import torch
 
 from cute_kernels.bench import (
     chained_cases,
+    conv_cases,
     fused_cases,
     gemm_cases,
     grouped_cases,
@@ -22,7 +23,7 @@ from cute_kernels.bench import (
 from cute_kernels.bench.case import Case
 
 # Each family of cases is a module with `STANDARD` and `random_cases(count, seed)`.
-_FAMILIES = (gemm_cases, typed_cases, fused_cases, grouped_cases, chained_cases, movement_cases, mla_cases)
+_FAMILIES = (gemm_cases, typed_cases, fused_cases, grouped_cases, chained_cases, movement_cases, conv_cases, mla_cases)
 _PEERS = ("torch", "compiled", "padded", "cublaslt", "quack", "deepgemm", "flashmla")
 _SLOW_PEERS = ("quack-tuned",)
 

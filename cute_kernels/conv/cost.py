@@ -9,7 +9,6 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -23,12 +22,10 @@ from cute_kernels.gemm.config import GemmConfig, Tiling
 from cute_kernels.gemm.operand import SPAN, SPAN_BYTES
 from cute_kernels.gemm.problem import Problem
 from cute_kernels.gemm.shapes import MAX_SIZE
-from cute_kernels.gemm.timing_model import Constants, _smooth_max
+from cute_kernels.gemm.timing_model import Constants, smooth_max
 from cute_kernels.indexing import ceil_div, round_up
 from cute_kernels.runtime.device import Device
 from primitives import View
-
-smooth_max: Any = _smooth_max
 
 _SMALL = (Tiling(64, 16, 128), Tiling(64, 32, 128), Tiling(64, 64, 128), Tiling(64, 128, 64), Tiling(128, 64))
 _LOADED = (

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -189,8 +190,8 @@ def microseconds(shape: Shape, configs: Configs, global_split: Array, c: Constan
         c.tile_overhead + exposure * store + (configs.cluster_split > 1) * c.split_wave,
     )
     writes = out_megabytes * np.where(split, c.dram_partial_megabyte, c.dram_write_megabyte) * write_factor
-    waves = full_waves * _smooth_max(c.dram_sharpness, multiply[0] + between, share[0] * (rate * reads + writes))
-    waves = waves + _smooth_max(c.dram_sharpness, multiply[1], share[1] * rate * reads)
+    waves = full_waves * smooth_max(c.dram_sharpness, multiply[0] + between, share[0] * (rate * reads + writes))
+    waves = waves + smooth_max(c.dram_sharpness, multiply[1], share[1] * rate * reads)
 
     # A block that leaves room on its SM lets the next kernel set up beside it.
     roomy = (configs.two_fit & (steps * (full_waves + 1) <= configs.paired_stages)) | (2 * blocks <= configs.sm_count)
@@ -231,7 +232,7 @@ def _step(shape: Shape, configs: Configs, active: Array, missed_megabytes: Array
     serial = (
         np.maximum(mma, shared) * configs.warpgroup_rows / rows + configs.warpgroup_rows / 64 * depth / SPAN * pause
     )
-    mma = np.where(fragments | shape.promoted, _smooth_max(c.waiting_sharpness, c.waiting_mma * mma, serial), mma)
+    mma = np.where(fragments | shape.promoted, smooth_max(c.waiting_sharpness, c.waiting_mma * mma, serial), mma)
 
     height, width = configs.sides(shape)
     tiles_down, tiles_across = configs.tiles(shape)
@@ -263,11 +264,11 @@ def _step(shape: Shape, configs: Configs, active: Array, missed_megabytes: Array
         mma = mma + c.power_megabyte * megabytes
         l2 = l2 + c.l2_megabyte * megabytes * merged * (1 + c.l2_straddle * straddles + c.l2_split_sector * splits)
     # One SM can have only so many misses under way.
-    tma = _smooth_max(2, tma, c.miss_megabyte * missed_megabytes / active)
+    tma = smooth_max(2, tma, c.miss_megabyte * missed_megabytes / active)
     missing = np.minimum(1, missed_megabytes / (128e-6 * active * (rows + cols) * depth / SPAN))
     latency = c.latency + c.miss_latency * missing + c.multicast_latency * np.log2(configs.down * configs.across)
     latency = latency / (configs.stages - 1)
-    return _smooth_max(c.step_sharpness, np.maximum(mma, shared), tma, l2, latency)
+    return smooth_max(c.step_sharpness, np.maximum(mma, shared), tma, l2, latency)
 
 
 def _store(shape: Shape, configs: Configs, itemsize: Array, split: NDArray[np.bool_], c: Constants) -> Array:
@@ -292,6 +293,6 @@ def _dram_megabytes(shape: Shape, configs: Configs, global_split: Array, c: Cons
     return once + c.dram_reread * evicted * np.maximum(0, in_every_wave - once)
 
 
-def _smooth_max(sharpness: float, *times: Array) -> Array:
+def smooth_max(sharpness: float, *times: Any) -> Any:
     """The maximum, plus a little where the others come close to it."""
     return np.power(sum(time**sharpness for time in times), 1 / sharpness)
