@@ -23,7 +23,9 @@ from cute_kernels.testing import (
     assert_close,
     assert_equal,
     chained_reference,
+    float32_precision,
     matmul_reference,
+    scaled_reference,
     small_integers,
 )
 
@@ -149,6 +151,10 @@ def _checks(arch: str) -> dict[str, Check]:
         "gemm": partial(_gemm, (384, 256, 192), None),
         "gemm, few rows and split K": partial(_gemm, (1, 64, 4096), None),
         "gemm, odd sizes": partial(_gemm, (131, 77, 99), None),
+        "gemm, float32": _float32_gemm,
+        "scaled_gemm": partial(
+            _scaled_gemm, torch.int8 if arch in ("sm_80", "sm_86", "sm_87") else torch.float8_e4m3fn
+        ),
     }
     for schedule in architectures.schedules(arch):
         multicast = (1, 1) if schedule == "multistage" else (2, 1)
@@ -179,6 +185,19 @@ def _gemm(sizes: tuple[int, int, int], config: ck.GemmConfig | None, device: str
     (a, b, bias), out = _values(device, (m, k), (n, k), (n,)), Guarded((m, n), torch.bfloat16, device=device)
     assert_equal(ck.gemm(a, b.T, bias=bias, out=out.tensor, config=config), matmul_reference(a, b.T).plus(bias))
     out.check()
+
+
+def _float32_gemm(device: str) -> None:
+    a, b = (values.float() / 3 for values in _values(device, (_scaled(40, device), 72), (72, _scaled(24, device))))
+    with float32_precision("highest"):
+        assert_close(ck.gemm(a, b), matmul_reference(a, b))
+
+
+def _scaled_gemm(dtype: torch.dtype, device: str) -> None:
+    m = _scaled(40, device)
+    a, b, scale_a, scale_b = _values(device, (m, 256), (256, 256), (m, 2), (2, 2))
+    inputs = a.to(dtype), b.to(dtype).T, scale_a.float(), scale_b.float()
+    assert_equal(ck.scaled_gemm(*inputs), scaled_reference(*inputs))
 
 
 def _chained_gemm(device: str) -> None:
