@@ -1,4 +1,4 @@
-"""Costs on the CPU: an eager call, compiling, loading from the cache, and simulating."""
+"""Costs on the CPU: an eager or compiled call, compiling, loading from the cache, and simulating."""
 
 import importlib.util
 import json
@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -63,7 +64,24 @@ def gpu_costs(with_quack: bool) -> dict[str, float]:
     if with_quack:
         quack = _quack()
         contenders["quack"] = lambda: quack(a, b)
-    return costs | {f"eager call at 256³, {name}, µs": us for name, us in timing.host_microseconds(contenders).items()}
+    calls = {"eager call": contenders, "compiled call": _compiled(a, b), "forward and backward": _training(a, b)}
+    for call, functions in calls.items():
+        costs |= {f"{call} at 256³, {name}, µs": us for name, us in timing.host_microseconds(functions).items()}
+    return costs
+
+
+def _compiled(a: torch.Tensor, b: torch.Tensor) -> dict[str, Callable[[], Any]]:
+    functions = {"ours": lambda a, b: gemm(a, b), "torch": lambda a, b: torch.mm(a, b)}
+    return {name: partial(torch.compile(function, fullgraph=True), a, b) for name, function in functions.items()}
+
+
+def _training(a: torch.Tensor, b: torch.Tensor) -> dict[str, Callable[[], Any]]:
+    leaves, gradient = [operand.detach().requires_grad_() for operand in (a, b)], gemm(a, b)
+
+    def step(product: Callable[..., torch.Tensor]) -> Any:
+        return torch.autograd.grad(product(*leaves), leaves, gradient)
+
+    return {"ours": partial(step, gemm), "torch": partial(step, torch.mm)}
 
 
 def simulator_costs() -> dict[str, float]:
@@ -80,5 +98,6 @@ def simulator_costs() -> dict[str, float]:
 if __name__ == "__main__":
     shapes = [(256, 256, 256)] if sys.argv[1] == "quack" else [(256, 256, 256), (1, 4096, 4096), (4096, 4096, 4096)]
     product, inputs = _quack() if sys.argv[1] == "quack" else gemm, [_operands(*shape) for shape in shapes]
+    torch.empty(2**26, dtype=torch.uint8, device="cuda")  # The results then need no memory from the driver.
     torch.cuda.synchronize()
     print(json.dumps([_seconds(product, *pair) for pair in inputs]))

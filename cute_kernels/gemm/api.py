@@ -1,6 +1,7 @@
 """`ck.gemm`, eagerly, with autograd, and under torch.compile."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -47,24 +48,44 @@ def gemm(
         tracked = tracked or (residual is not None and residual.requires_grad)
     except AttributeError:
         tracked = False  # The checks of the call say which argument is not a tensor.
-    if type(a) is Tensor and not (is_compiling() or _is_any_autocast_enabled() or (tracked and is_grad_enabled())):
-        return eager.gemm(a, b, bias, activation, residual, out, out_dtype, config)
-    if _is_distributed(a):
+    tracked, compiling, casting = tracked and is_grad_enabled(), is_compiling(), _is_any_autocast_enabled()
+    if type(a) is not Tensor and _is_distributed(a):
         from cute_kernels.gemm import sharding
 
         if out is not None:
             raise TypeError("out is given and a is a DTensor; leave out as None and use the result")
         check_name(activation, gated=True)
         return sharding.gemm(partial(gemm, out_dtype=out_dtype, config=config), a, b, bias, activation, residual)
-    if out is None:
-        a, b = autocast(a), autocast(b)
-    tracked = tracked and is_grad_enabled()
-    if not is_compiling():
-        if not tracked:
-            return eager.gemm(a, b, bias, activation, residual, out, out_dtype, config)
+    if not (tracked or compiling or casting):
+        return eager.gemm(a, b, bias, activation, residual, out, out_dtype, config)
+    dtype = _autocast_type(a) if casting and tracked and not compiling and out is None else None
+    if casting and out is None and (dtype is None or dtype != _autocast_type(b)):
+        a, b, dtype = autocast(a), autocast(b), None
+    if compiling:
+        return _call_operator((a, b, bias, activation, residual), out, out_dtype, config, tracked, None)
+    if not tracked:
+        return eager.gemm(a, b, bias, activation, residual, out, out_dtype, config)
+    try:
+        return _call_operator((a, b, bias, activation, residual), out, out_dtype, config, tracked, dtype)
+    except (AttributeError, RuntimeError, TypeError):
+        # These checks explain a wrong argument better than the dispatcher.
+        a, b = (a, b) if dtype is None else (autocast(a), autocast(b))
         check(a, b, bias, activation, residual, out, out_dtype, config)
-    check_name(activation, gated=True)
-    inputs, numbers = (a, b, bias, activation, residual), None if config is None else config.to_numbers()
+        raise
+
+
+def _call_operator(
+    inputs: tuple[Any, ...],
+    out: Tensor | None,
+    out_dtype: torch.dtype | None,
+    config: GemmConfig | None,
+    tracked: bool,
+    cast_to: torch.dtype | None,
+) -> Tensor:
+    a, b, bias, activation, residual = inputs
+    numbers = None if config is None else config.to_numbers()
+    if activation is not None:
+        check_name(activation, gated=True)
     if out is not None:
         checks.refuse_gradients("ck.gemm with out", a=a, b=b, bias=bias, residual=residual, out=out)
         operators.gemm_into(*inputs, out, out_dtype, numbers)
@@ -73,6 +94,8 @@ def gemm(
         checks.refuse_gradients("ck.gemm of 8-bit operands", a=a, b=b, bias=bias, residual=residual)
     if activation is not None and is_traced(activation):
         checks.refuse_gradients("ck.gemm with a function as activation", a=a, b=b, bias=bias, residual=residual)
+    if cast_to is not None:
+        return operators.gemm_of_casts(*inputs, out_dtype, numbers, cast_to)
     if tracked and operators.needs_sums(activation, residual):
         return operators.gemm_and_sums(*inputs, out_dtype, numbers)[0]
     return operators.gemm(*inputs, out_dtype, numbers)
@@ -82,13 +105,16 @@ def _is_distributed(tensor: object) -> bool:
     return isinstance(tensor, Tensor) and hasattr(tensor, "device_mesh")
 
 
+def _autocast_type(operand: Tensor) -> torch.dtype | None:
+    if not isinstance(operand, Tensor) or operand.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        return None
+    if operand.layout != torch.strided or operand.is_nested:
+        return None  # The checks of the call refuse it by name.
+    kind = "cuda" if operand.is_cuda else "cpu"
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
 def autocast(operand: Tensor) -> Tensor:
     """The operand as torch.matmul would take it. A bias or a residual needs no cast: it is added in float32."""
-    if not isinstance(operand, Tensor) or operand.dtype not in (torch.float32, torch.bfloat16, torch.float16):
-        return operand
-    if operand.layout != torch.strided or operand.is_nested:
-        return operand  # The checks of the call refuse it by name.
-    kind = operand.device.type
-    if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind):
-        return operators.cast(operand, torch.get_autocast_dtype(kind))
-    return operand
+    dtype = _autocast_type(operand)
+    return operand if dtype is None else operators.cast(operand, dtype)

@@ -8,9 +8,13 @@ from torch import Tensor, float32
 from cute_kernels.gemm.call import Call, check
 from cute_kernels.gemm.config import GemmConfig
 from cute_kernels.gemm.operand_types import allows_tf32
-from cute_kernels.runtime.plans import layout, mode, remember
+from cute_kernels.runtime.plans import layout, matcher, mode, remember
 
 _calls: dict[tuple[Any, ...], Call] = {}
+# The usual call is one launch on aligned tensors, with no `out` or residual. It is found by its sizes and options, and
+# the rest of its layouts are compared in native code, which takes half as long as a whole key.
+_usual: dict[tuple[Any, ...], list[tuple[Any, ...]]] = {}
+_MOST_VARIANTS = 8
 
 
 def gemm(
@@ -24,19 +28,17 @@ def gemm(
     config: GemmConfig | None,
 ) -> Tensor:
     try:
-        key = (
-            layout(a),
-            layout(b),
-            bias is None or layout(bias),
-            activation,
-            residual is None or layout(residual),
-            out is None or layout(out),
-            out_dtype,
-            config,
-            mode(),
-            a.dtype is float32 and allows_tf32(),
-        )
-        call = _calls.get(key)
+        x, y, added = a.data_ptr(), b.data_ptr(), 16 if bias is None else bias.data_ptr()
+        tf32 = a.dtype is float32 and allows_tf32()
+        options = (a.shape, b.shape, bias is None, activation, out_dtype, config, tf32, mode())
+        usual = out is None and residual is None and x and y and added and not (x | y | added) & 15
+        for matches, allocate, native, pick in _usual.get(options, ()) if usual else ():
+            if matches(a, b) if bias is None else matches(a, b, bias):
+                result = allocate()
+                native(*pick((x, y, result.data_ptr(), added)))
+                return result
+        rest = (bias is None or layout(bias), residual is None or layout(residual), out is None or layout(out))
+        call = _calls.get(key := (layout(a), layout(b), rest, options[3:]))
     except (AttributeError, RuntimeError, TypeError):
         check(a, b, bias, activation, residual, out, out_dtype, config)
         raise
@@ -48,9 +50,10 @@ def gemm(
         launches = call.launches_into(out, a, b, bias, residual)
     if launches.native is None:
         launches.run(a, b, out, bias, residual)
-    else:
-        added, last = bias is None or bias.data_ptr(), residual is None or residual.data_ptr()
-        launches.native(*launches.pick((a.data_ptr(), b.data_ptr(), out.data_ptr(), added, last)))
+        return out
+    launches.native(*launches.pick((x, y, out.data_ptr(), added, residual is None or residual.data_ptr())))
+    if usual and len(variants := _usual.get(options) or remember(_usual, options, [])) < _MOST_VARIANTS:
+        variants.append((matcher(a, b, bias), call.allocate, launches.native, launches.pick))
     return out
 
 

@@ -5,31 +5,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cute_kernels.gemm import eager, gradients
+from cute_kernels.gemm import eager, gradients, operand_gradient
 from cute_kernels.gemm.call import check
+from cute_kernels.gemm.column_sums import column_sums
 from cute_kernels.gemm.config import GemmConfig
 from cute_kernels.gemm.pointwise import Formula
 from cute_kernels.gemm.traced import is_traced
-from cute_kernels.runtime import checks
-from cute_kernels.runtime.torch_ops import differentiate, register
+from cute_kernels.runtime.plans import once_per_layout
+from cute_kernels.runtime.torch_ops import differentiate, recorder, register
 
 _INPUTS = "Tensor a, Tensor b, Tensor? bias, str? activation, Tensor? residual"
 _OPTIONS = "ScalarType? out_dtype, int[]? config"
+_check = once_per_layout(check)
 
 
-def _run(*arguments: Any) -> Tensor:
-    *inputs, dtype, config = arguments
-    return _run_with(inputs, None, dtype, config)
+def _run(a: Any, b: Any, bias: Any, activation: Any, residual: Any, dtype: Any, config: Any) -> Tensor:
+    return eager.gemm(a, b, bias, activation, residual, None, dtype, config and GemmConfig.from_numbers(config))
 
 
-def _run_into(*arguments: Any) -> None:
-    *inputs, out, dtype, config = arguments
-    _run_with(inputs, out, dtype, config)
-
-
-def _run_with(inputs: list[Any], out: Tensor | None, dtype: torch.dtype | None, config: list[int] | None) -> Tensor:
-    arguments: tuple[Any, ...] = (*inputs, out, dtype, GemmConfig.from_numbers(config) if config else None)
-    return eager.gemm(*arguments)
+def _run_into(a: Any, b: Any, bias: Any, activation: Any, residual: Any, out: Any, dtype: Any, config: Any) -> None:
+    eager.gemm(a, b, bias, activation, residual, out, dtype, config and GemmConfig.from_numbers(config))
 
 
 def _fake(*arguments: Any) -> Tensor:
@@ -45,7 +40,7 @@ def _fake_into(*arguments: Any) -> None:
 
 def _run_keeping(*arguments: Any) -> tuple[Tensor, Tensor]:
     a, b, bias, activation, residual, dtype, config = arguments
-    _, dtype = check(a, b, bias, activation, residual, None, dtype, None)
+    _, dtype = _check(a, b, bias, activation, residual, None, dtype, None)
     sums = _run(a, b, bias, None, None, torch.float32, config)
     return gradients.evaluate(Formula(activation), dtype, sums, *([] if residual is None else [residual])), sums
 
@@ -66,10 +61,16 @@ sums_gradient = register(
     _run_sums_gradient,
     lambda sums, gradient, activation, dtype: sums.new_empty(sums.shape, dtype=dtype),
 )
-_summed_product = register(
-    "summed_product(Tensor x, Tensor y, SymInt[] batch, ScalarType dtype) -> Tensor",
-    gradients.summed_product,
-    lambda x, y, batch, dtype: x.new_empty((*batch, x.shape[-2], y.shape[-1]), dtype=dtype),
+_operand_gradient = register(
+    "operand_gradient(Tensor gradient, Tensor other, SymInt[] shape, bool first, bool transposed, ScalarType dtype) "
+    "-> Tensor",
+    operand_gradient.operand_gradient,
+    operand_gradient.fake,
+)
+_column_sums = register(
+    "column_sums(Tensor x, ScalarType dtype) -> Tensor",
+    column_sums,
+    lambda x, dtype: x.new_empty(x.shape[-1:], dtype=dtype),
 )
 _cast = register(
     "cast(Tensor x, ScalarType dtype) -> Tensor",
@@ -105,48 +106,50 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, Tens
         sums = output[1]
         ctx.mark_non_differentiable(sums)
     ctx.set_materialize_grads(False)
-    ctx.bias_dtype, ctx.residual_dtype = (None if t is None else t.dtype for t in (bias, residual))
-    ctx.save_for_backward(a, b, bias if sums is None and ctx.activation is not None else None, sums)
+    ctx.dtype, ctx.dtypes = a.dtype, [None if t is None else t.dtype for t in (a, b, bias, None, residual)]
+    # Autograd would copy the gradient of a transposed weight if it were row-major.
+    ctx.layouts = [(t.shape, t.ndim > 1 and bool(t.stride(-2) == 1)) for t in (a, b)]
+    again, needed = sums is None and ctx.activation is not None, ctx.needs_input_grad
+    ctx.save_for_backward(
+        a if again or needed[1] else None, b if again or needed[0] else None, bias if again else None, sums
+    )
 
 
 def _backward(ctx: Any, gradient: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-    results: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+    needed = ctx.needs_input_grad
+    results: list[Tensor | None] = [None] * len(needed)
     if gradient is None:
         return tuple(results)
+    if torch.is_grad_enabled() and (any(needed[:3]) or gradient.requires_grad):
+        raise RuntimeError("the gradient of ck.gemm has no backward pass; leave create_graph as False")
     a, b, bias, sums = ctx.saved_tensors
-    checks.refuse_gradients("the gradient of ck.gemm", gradient=gradient, a=a, b=b, bias=bias, result=sums)
-    if ctx.needs_input_grad[4]:
-        results[4] = cast(gradient, ctx.residual_dtype)
-    if ctx.activation is not None and sums is None:
-        sums = gemm(a, b, bias, None, None, torch.float32, None)
+    if needed[4]:
+        results[4] = cast(gradient, ctx.dtypes[4])
     if ctx.activation is None:
-        gradient = cast(gradient, a.dtype)
+        gradient = cast(gradient, ctx.dtype)
     else:
-        gradient = sums_gradient(sums, gradient, ctx.activation, a.dtype)
-    results[:3] = _operand_gradients(ctx, a, b, gradient)
+        sums = gemm(a, b, bias, None, None, torch.float32, None) if sums is None else sums
+        gradient = sums_gradient(sums, gradient, ctx.activation, ctx.dtype)
+    for i, other in enumerate((b, a)):
+        if needed[i]:
+            shape, transposed = ctx.layouts[i]
+            results[i] = _operand_gradient(gradient, other, shape, i == 0, transposed, ctx.dtypes[i])
+    if needed[2]:
+        results[2] = _column_sums(gradient if len(ctx.layouts[1][0]) > 1 else gradient[..., None], ctx.dtypes[2])
     return tuple(results)
 
 
-def _operand_gradients(ctx: Any, a: Tensor, b: Tensor, gradient: Tensor) -> list[Tensor | None]:
-    """Those of a, b and the bias, from that of the sums."""
-    right, gradient = (b, gradient) if b.ndim > 1 else (b[:, None], gradient[..., None])
-    left, gradient = (a, gradient) if a.ndim > 1 else (a[None], gradient[..., None, :])
-    results: list[Tensor | None] = [None] * 3
-    if ctx.needs_input_grad[0]:
-        results[0] = _laid_out_like(left, gradient, right.mT).view(a.shape)
-    if ctx.needs_input_grad[1]:
-        results[1] = _laid_out_like(right, left.mT, gradient).view(b.shape)
-    if ctx.needs_input_grad[2]:
-        ones = filled(gradient, (*gradient.shape[:-2], 1, gradient.shape[-2]), True)
-        results[2] = _summed_product(ones, gradient, [], ctx.bias_dtype)[0]
-    return results
+def _cast_and_multiply(ctx: Any, *arguments: Any) -> Tensor:
+    a, b, bias, activation, residual, out_dtype, config, dtype = arguments
+    inputs = (cast(a, dtype), cast(b, dtype), bias, activation, residual, out_dtype, config)
+    output = (gemm_and_sums if needs_sums(activation, residual) else gemm)(*inputs)
+    _keep(ctx, inputs, output)
+    ctx.dtypes[:2] = a.dtype, b.dtype
+    return output if isinstance(output, Tensor) else output[0]
 
 
-def _laid_out_like(operand: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    """`x @ y` as the operand's gradient. Autograd would copy that of a transposed weight if it were row-major."""
-    if operand.stride(-2) == 1:
-        return _summed_product(y.mT, x.mT, operand.shape[:-2], operand.dtype).mT
-    return _summed_product(x, y, operand.shape[:-2], operand.dtype)
+# `gemm` of operands cast to the last argument, eagerly. Their gradients come in their own types, with no cast.
+gemm_of_casts = recorder("gemm_of_casts", _cast_and_multiply, _backward)
 
 
 def _keep_dtype(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -100,7 +100,8 @@ def scatter_and_record(out: Tensor, index: Tensor, src: Tensor, weights: Tensor 
 
     def kept(tensor: Tensor) -> Tensor:
         """The backward pass needs the values from before `out` changes."""
-        return permute(tensor, list(range(tensor.ndim))) if torch._C._is_alias_of(tensor, out) else tensor
+        shared = torch._C._is_alias_of(tensor, out)  # type: ignore[attr-defined]
+        return permute(tensor, list(range(tensor.ndim))) if shared else tensor
 
     return _ScatterInPlace.apply(out, index, kept(src), None if weights is None else kept(weights))
 

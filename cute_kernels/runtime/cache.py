@@ -27,7 +27,7 @@ def directory() -> Path:
 
 def key(*parts: object) -> str:
     """A digest of `parts` and of everything about the compiler that can change its output."""
-    settings = sorted(item for item in os.environ.items() if item[0].startswith("CUTE_DSL_"))
+    settings = sorted((name, os.environ[name]) for name in os.environ if name.startswith("CUTE_DSL_"))
     toolchain = (cutlass.__version__, str(cutlass.CUDA_VERSION), tvm_ffi.__version__, platform.machine(), settings)
     return hashlib.sha256(repr((toolchain, primitives.debug.timeout(), parts)).encode()).hexdigest()[:32]
 

@@ -26,6 +26,12 @@ def layout(tensor: torch.Tensor) -> tuple[Any, ...]:
     )  # fmt: skip
 
 
+def matcher(*tensors: torch.Tensor | None) -> Callable[..., bool]:
+    """A test, in native code, that tensors have the `layout` of those given here, but for their addresses."""
+    guards = torch._C._dynamo.guards.TensorGuards
+    return guards(*(t for t in tensors if t is not None), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
 def mode() -> Hashable:
     """The settings outside a call's arguments that a plan depends on."""
     if forward_ad._current_level >= 0:
@@ -43,6 +49,22 @@ def remember(plans: dict[Any, Plan], key: Hashable, plan: Plan) -> Plan:
         plans.clear()
     plans[key] = plan
     return plan
+
+
+def once_per_layout(check: Callable[..., Plan]) -> Callable[..., Plan]:
+    """`check`, skipped for real tensors and options like those of a call that passed it."""
+    passed: dict[Hashable, Plan] = {}
+
+    def remembered(*args: Any) -> Plan:
+        try:
+            key = tuple([layout(arg) if isinstance(arg, torch.Tensor) else arg for arg in args])
+            return passed[key]
+        except KeyError:
+            return remember(passed, key, check(*args))
+        except (RuntimeError, TypeError):
+            return check(*args)
+
+    return remembered
 
 
 def placeholder_view(tensor: torch.Tensor) -> View:

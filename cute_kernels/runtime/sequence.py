@@ -1,13 +1,19 @@
 """Launches that run one after another on tensors supplied at each call."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 from operator import itemgetter
+from typing import Any
 
 import torch
 
+from cute_kernels.indexing import round_up
 from cute_kernels.runtime.device import Device
 from cute_kernels.runtime.launch import Launch, Placeholder
 from cute_kernels.runtime.plans import allocator
+
+_ALIGNMENT = 512
+_CPU = torch.device("cpu")
 
 
 class LaunchSequence:
@@ -25,14 +31,30 @@ class LaunchSequence:
     ) -> None:
         slots = {placeholder: i for i, placeholder in enumerate([*arguments, *buffers])}
         self._steps = [(launch.prepare(device), [slots.get(t, 0) for t in launch.tensors]) for launch in launches]
-        where = torch.device("cpu") if device.anchor is None else device.anchor.device
-        self._allocators = [allocator((nbytes,), torch.uint8, where) for nbytes in buffers.values()]
+        self._natives = [(step.native, _picker(places)) for step, places in self._steps if step.native is not None]
+        self._simulated, self._sizes = device.anchor is None, list(buffers.values())
+        # On a GPU the buffers share one allocation. The simulator keeps them apart, to see accesses past their ends.
+        *self._offsets, total = accumulate((round_up(nbytes, _ALIGNMENT) for nbytes in self._sizes), initial=0)
+        self._allocate = allocator((total,), torch.uint8, _CPU if device.anchor is None else device.anchor.device)
         # One launch on a GPU, the usual case, can skip `run`: `native(*pick(addresses))`.
-        direct = len(self._steps) == 1 and not buffers and len(self._steps[0][1]) > 1
-        self.native = self._steps[0][0].native if direct else None
-        self.pick = itemgetter(*self._steps[0][1]) if direct else tuple
+        direct = len(self._natives) == 1 and not buffers
+        self.native = self._natives[0][0] if direct else None
+        self.pick: Callable[[Sequence[Any]], Sequence[Any]] = self._natives[0][1] if direct else tuple
 
     def run(self, *tensors: torch.Tensor | None) -> None:
-        everything = (*tensors, *[allocate() for allocate in self._allocators])
-        for prepared, slots in self._steps:
-            prepared.run(*[everything[slot] for slot in slots])
+        if self._simulated:
+            everything = (*tensors, *(torch.empty(nbytes, dtype=torch.uint8, device=_CPU) for nbytes in self._sizes))
+            for step, places in self._steps:
+                step.run(*[everything[place] for place in places])
+            return
+        addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+        if self._offsets:
+            workspace = self._allocate()
+            start = workspace.data_ptr()
+            addresses += [start + offset for offset in self._offsets]
+        for native, pick in self._natives:
+            native(*pick(addresses))
+
+
+def _picker(places: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    return itemgetter(*places) if len(places) > 1 else lambda values: [values[place] for place in places]

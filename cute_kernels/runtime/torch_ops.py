@@ -1,11 +1,12 @@
 """Registration with torch, through which torch.compile and torch.export see an op.
 
 The dispatcher takes longer to reach a Python kernel than a small kernel takes to run. So an operator that is called
-on plain tensors, with nothing tracing or intercepting it, goes straight to its kernel. That serves the code of every
-compiler backend, whether fresh or from a cache, as well as eager backward passes.
+on plain tensors, with nothing tracing or intercepting it, goes straight to its kernel, `operator.run`. That serves
+every compiler backend, and eager backward passes. Inductor's code names `run` itself, which saves the test too.
 """
 
 import functools
+import sys
 from collections.abc import Callable
 from operator import or_
 from typing import Any
@@ -19,7 +20,6 @@ _PLAIN_KEYS = "CPU CUDA AutogradCPU AutogradCUDA AutocastCPU AutocastCUDA ADInpl
 _OTHER_KEYS = ~functools.reduce(or_, (DispatchKeySet(getattr(DispatchKey, name)).raw_repr() for name in _PLAIN_KEYS))
 # For each operator, what runs it and records its backward pass.
 _recorders: dict[str, Callable[..., Any]] = {}
-_kernels: dict[str, Callable[..., Any]] = {}
 
 
 def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
@@ -30,11 +30,16 @@ def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> 
     name = schema.partition("(")[0]
     _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
     overload = getattr(torch.ops.cute_kernels, name).default
-    _kernels[overload.name()] = run
+    overload.run = run
     # This changes the operator's hash, so it comes before any table can hold the operator.
     overload._op = _shortcut(overload, run)
     _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(overload.name(), fake, lib=_library)
+
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        _teach_inductor(name)  # Inductor runs this as it lowers the operator.
+        return fake(*args, **kwargs)
+
+    torch.library.register_fake(overload.name(), traced, lib=_library)
     return overload
 
 
@@ -74,15 +79,33 @@ def _shortcut(overload: Any, run: Callable[..., Any]) -> Callable[..., Any]:
 def differentiate(operator: Any, keep: Callable[..., None], backward: Callable[..., Any]) -> None:
     """Give an operator a backward pass: `backward(ctx, gradient)`, after `keep(ctx, inputs, output)`."""
     torch.library.register_autograd(operator, backward, setup_context=keep, lib=_library)
-    name = operator.name()
-    run = _kernels[name]
+    run = operator.run
 
     def forward(ctx: Any, *inputs: Any) -> Any:
         output = run(*inputs)
         keep(ctx, inputs, output)
         return output
 
+    _recorders[operator.name()] = recorder(operator.name().partition("::")[2], forward, backward)
+
+
+def recorder(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
+    """The `apply` of an autograd function, without the slow Python that only torch.func needs."""
     members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function = type(name.replace("::", "_"), (torch.autograd.Function,), members)
-    # `Function.apply` only adds support for torch.func, whose calls go through the dispatcher.
-    _recorders[name] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    function = type(f"ck_{name}_", (torch.autograd.Function,), members)
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def _teach_inductor(name: str) -> None:
+    """If Inductor is loaded, have its code call the operator's kernel: its tensors are plain and need no checks."""
+    registry = sys.modules.get("torch._inductor.codegen.custom_extern_kernel_codegen")
+    if registry is not None:
+        entry = registry.CustomCodegen(python=_write_call)
+        registry.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.cute_kernels.{name}.default"] = entry
+
+
+def _write_call(node: Any, _: Any) -> None:
+    from torch._inductor.virtualized import V
+
+    node.python_kernel_name += ".run"
+    V.graph.wrapper_code.generate_fallback_kernel(node)

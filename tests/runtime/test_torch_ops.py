@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._inductor.utils import run_and_get_code
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.profiler import ProfilerActivity, profile
@@ -97,3 +98,20 @@ def test_compiled_and_exported_graphs_skip_the_dispatcher(backend, route):
     result, seen = dispatched(lambda: product(a, b))
     assert_equal(result, matmul_reference(a, b))
     assert not seen
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")
+def test_inductors_code_calls_the_kernels_itself(backend):
+    def function(a, b, out):
+        ck.gemm(ck.gemm(a, b), b.T, out=out, out_dtype=torch.float32)
+
+    torch.compiler.reset()
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, options={"cpp.vec_isa_ok": False})
+    for m in (24, 9):
+        (a, b), out = operands(m, 40, 64, backend.device), torch.zeros(m, 64, device=backend.device)
+        if m == 24:
+            _, (code,) = run_and_get_code(compiled, a, b, out)
+        compiled(a, b, out)
+        assert_equal(out, matmul_reference(ck.gemm(a, b), b.T))
+    assert "gemm.default.run(" in code
+    assert "gemm_into.default.run(" in code
