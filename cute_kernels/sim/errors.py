@@ -19,6 +19,7 @@ class Kind(StrEnum):
     MISALIGNED = "misaligned access"
     EARLY_READ = "read before the wait"
     OVERWRITE = "overwritten while in use"
+    GLOBAL_RACE = "race between blocks"
     MISSING_FENCE = "missing fence"
     EXITED_BLOCK = "access to an exited block"
     TENSOR_MEMORY = "tensor memory misuse"

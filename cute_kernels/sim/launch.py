@@ -19,9 +19,11 @@ from .errors import UnsupportedError
 from .formats import FLOATS, TYPES, Float
 from .machine import SHARED_START
 from .memory import GlobalMemory, Span, span_of
+from .special import unravel
 from .syntax import FloatBits, Variable
 from .tensor_map import MAP_BYTES, Map
 from .threads import WARP, Team
+from .traffic import Traffic
 
 if TYPE_CHECKING:
     from .program import Program
@@ -86,6 +88,8 @@ class Launch:
         self.maps: dict[int, Map] = {}
         self.memory = GlobalMemory([])
         self._storage: list[torch.Tensor] = []
+        searched = options.checks and self.grid != self.cluster and not program.can_order_blocks
+        self.traffic = Traffic(self) if searched else None
 
         self.random = random.Random(options.seed)
         self.runnable: dict[Team, None] = {}
@@ -96,6 +100,13 @@ class Launch:
         self.idle_rounds = 0
         self.nanoseconds = 0
         self.output: list[str] = []
+
+    def block_index(self, number: int) -> Dim:
+        """The place in the grid of a block, when they are numbered cluster by cluster."""
+        (gx, gy, gz), (cx, cy, cz) = self.grid, self.cluster
+        x, y, z = unravel(number // self.cluster_size, (gx // cx, gy // cy, gz // cz))
+        dx, dy, dz = unravel(number % self.cluster_size, self.cluster)
+        return x * cx + dx, y * cy + dy, z * cz + dz
 
     def _check_shape(self) -> None:
         directives, threads = self.program.kernel.directives, math.prod(self.block)
@@ -169,7 +180,7 @@ class Launch:
 
     def unbind(self) -> None:
         """Stop keeping the caller's tensors alive."""
-        self.memory, self._storage = GlobalMemory([]), []
+        self.memory, self._storage, self.traffic = GlobalMemory([]), [], None
 
     def tick(self) -> int:
         """Read the simulated clock, which moves when it is read and when a wait times out."""

@@ -14,7 +14,6 @@ from .errors import Fault, Kind
 from .history import Action, History, Mark, Timeline
 from .memory import CHUNK, POISON, Buffer, check_alignment
 from .ordering import Ordering, Shadow
-from .special import unravel
 from .threads import WARP, WARPGROUP, HasState, Lanes, Strand, Team
 
 if TYPE_CHECKING:
@@ -88,11 +87,8 @@ class Wave(HasState):
         self.states = {}
 
     def _block(self, slot: int) -> Block:
-        (gx, gy, gz), (cx, cy, cz) = self.launch.grid, self.launch.cluster
-        number, rank = divmod(self.first_block + slot, self.launch.cluster_size)
-        x, y, z = unravel(number, (gx // cx, gy // cy, gz // cz))
-        dx, dy, dz = unravel(rank, self.launch.cluster)
-        return Block(self, slot, (x * cx + dx, y * cy + dy, z * cz + dz), rank)
+        number = self.first_block + slot
+        return Block(self, slot, self.launch.block_index(number), number % self.launch.cluster_size)
 
     @cached_property
     def shared(self) -> Buffer:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import re
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
@@ -18,6 +19,7 @@ from .syntax import Kernel, Module
 from .threads import InFlight, Strand, blend
 
 _NAME_LIMIT = 72
+_STRONG_GLOBAL_READ = re.compile(r"(?!.*\.shared)(atom|ld\.(.*\.)?(volatile|relaxed|acquire|mmio))")
 
 
 @dataclass(eq=False)
@@ -52,6 +54,7 @@ class Program:
         self.file = RegisterFile(self.variables)
         decoded = [self._decode(site) for site in range(len(kernel.instructions))]
         self.per_warpgroup = any(each.per_warpgroup for each in decoded)
+        self.can_order_blocks = any(_STRONG_GLOBAL_READ.match(each.opcode) for each in kernel.instructions)
         self.in_flight_slots = _in_flight_slots(decoded)
         self.segments = [Segment(0)]
         self._assemble(decoded)

@@ -62,7 +62,10 @@ class _Scheduler:
         while events:
             events.pop(pick(len(events)))()
         self._flush()
-        return self.executed, first.timeline()
+        timeline = first.timeline()
+        if launch.traffic:
+            launch.traffic.check(timeline)
+        return self.executed, timeline
 
     def _admit(self) -> bool:
         """Start the next wave, if there is one and the SMs have room for it."""
