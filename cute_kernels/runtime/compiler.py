@@ -9,13 +9,15 @@ import tempfile
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import cutlass.cute as cute
 from cutlass import AddressSpace, Int32, Int64, Uint8
 from cutlass._mlir import ir
+from cutlass._mlir._mlir_libs._cutlass_ir import _aot_support
 from cutlass._mlir.dialects import llvm, vector
+from cutlass.base_dsl.export import get_export_module
+from cutlass.base_dsl.tvm_ffi_builder import rename_tvm_ffi_function
 
 from cute_kernels.runtime import cache
 from cute_kernels.runtime.arguments import Group
@@ -27,6 +29,7 @@ from primitives import debug
 # The DSL keeps its compile state in globals: parallel compiles raise or return each other's kernels.
 dsl_lock = threading.RLock()
 _compiled: dict[tuple["Program", str, bool, float | None, Hashable], "Compiled"] = {}
+_loaders: list[Callable[..., Any]] = []
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,16 @@ class Compiled:
         with dsl_lock, tempfile.NamedTemporaryFile(suffix=".o") as file:
             file.write(self.binary)
             file.flush()
-            return cute.runtime.load_module(file.name, enable_tvm_ffi=True).launch
+            return _load_module(file.name, enable_tvm_ffi=True).launch
+
+
+def _load_module(path: str, **options: bool) -> Any:
+    """The DSL's loader searches the disk for its runtime libraries, which only the first module needs."""
+    if _loaders:
+        return _loaders[0](path, **options)
+    module = cute.runtime.load_module(path, **options)
+    _loaders.append(type(module))
+    return module
 
 
 def compile_program(program: Program, arch: str, *, simulated: bool) -> Compiled:
@@ -167,10 +179,14 @@ def _compile(program: Program, arch: str, simulated: bool, after_trace: Callable
             trace_finalize_hooks=[keep_parameters] * simulated + [after_trace] * (after_trace is not None),
         )
         ptx = result.__ptx__.rstrip("\0")
-        if simulated:
-            return Compiled(ptx, None)
-        result.export_to_c(f"{scratch}/launch.o", "launch")
-        return Compiled(ptx, Path(scratch, "launch.o").read_bytes())
+        return Compiled(ptx, None if simulated else _object_file(result))
+
+
+def _object_file(result: Any) -> bytes:
+    """`result.export_to_c` without its optimiser, which takes a tenth of a compile and has only the launcher to see."""
+    module = get_export_module(result.ir_module, "ck", preserve_symbols={f"__tvm_ffi_{result.function_name}"})
+    rename_tvm_ffi_function(module, result.function_name, "launch")
+    return _aot_support.export_module_to_bytes(module, format="o", opt_level=0, enable_pic=True)
 
 
 def _launcher(program: Program, arch: str) -> Any:
