@@ -46,7 +46,7 @@ class Segment:
 
 
 class Program:
-    def __init__(self, module: Module, kernel: Kernel, label: str | None) -> None:
+    def __init__(self, module: Module, kernel: Kernel, label: str | None = None) -> None:
         self.module = module
         self.kernel = kernel
         self.name = label or kernel.name[:_NAME_LIMIT] + "..." * (len(kernel.name) > _NAME_LIMIT)
