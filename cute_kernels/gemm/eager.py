@@ -55,7 +55,3 @@ def gemm(
     if usual and len(variants := _usual.get(options) or remember(_usual, options, [])) < _MOST_VARIANTS:
         variants.append((matcher(a, b, bias), call.allocate, launches.native, launches.pick))
     return out
-
-
-def product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    return gemm(a, b, None, None, None, None, dtype, None)

@@ -1,7 +1,6 @@
 """The steps of a product's backward pass, and of a forward pass that keeps its sums, on real tensors."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +11,6 @@ from cute_kernels.gemm import eager, pointwise
 from cute_kernels.gemm.activation import GATED
 from cute_kernels.gemm.pointwise import Formula
 from cute_kernels.gemm.traced import trace_activation
-from cute_kernels.movement.eager import permute
 from cute_kernels.runtime import plans
 from cute_kernels.runtime.device import device_of
 from cute_kernels.runtime.sequence import LaunchSequence
@@ -51,24 +49,3 @@ def filled(like: Tensor, shape: Sequence[int], one: bool) -> Tensor:
 @functools.cache
 def _add_one() -> str:
     return trace_activation(lambda x: x + 1)
-
-
-def summed_product(x: Tensor, y: Tensor, batch: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """`x @ y`, summed over the batch dimensions that `batch` lacks or has as 1. They become part of K."""
-    rank = max(x.ndim, y.ndim) - 2
-    x, y = (t[(None,) * (rank + 2 - t.ndim)] for t in (x, y))
-    wanted = [1] * (rank - len(batch)) + list(batch)
-    summed = [dim for dim in range(rank) if wanted[dim] == 1]
-    kept = [dim for dim in range(rank) if wanted[dim] != 1]
-    left, right = _deepened(x.mT, kept, summed).mT, _deepened(y, kept, summed)
-    return eager.product(left, right, dtype).view(*batch, x.shape[-2], y.shape[-1])
-
-
-def _deepened(y: Tensor, kept: list[int], summed: list[int]) -> Tensor:
-    """`y` [*batch, K, N] with its `summed` dimensions merged into K, by a copy if no view can."""
-    y = y.permute(*kept, *summed, -2, -1)
-    shape = (*y.shape[: len(kept)], math.prod(y.shape[len(kept) : -1]), y.shape[-1])
-    try:
-        return y.view(shape)
-    except RuntimeError:
-        return permute(y, tuple(range(y.ndim))).view(shape)
