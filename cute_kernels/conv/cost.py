@@ -27,23 +27,31 @@ from cute_kernels.indexing import ceil_div, round_up
 from cute_kernels.runtime.device import Device
 from primitives import View
 
-_SMALL = (Tiling(64, 16, 128), Tiling(64, 32, 128), Tiling(64, 64, 128), Tiling(64, 128, 64), Tiling(128, 64))
+# The copiers keep two registers for every twelfth pixel of a tile, so their tilings have at most 128.
+_GATHERED = (
+    Tiling(64, 16, 128),
+    Tiling(64, 32, 128),
+    Tiling(64, 64, 128),
+    Tiling(64, 128),
+    Tiling(128, 32),
+    Tiling(128, 64),
+    Tiling(128, 64, schedule="pingpong"),
+    Tiling(128, 128, schedule="pingpong"),
+)
 _LOADED = (
-    *_SMALL,
+    *_GATHERED,
     Tiling(64, 32, 128, swap=True),
     Tiling(128, 96),
-    Tiling(128, 128, schedule="pingpong"),
     Tiling(128, 160, schedule="pingpong"),
     Tiling(128, 192, schedule="pingpong", swap=True),
 )
-_GATHERED = (*_SMALL, Tiling(128, 128, schedule="pingpong"))
 _PATCH_TILINGS = tuple(Tiling(64, cols, schedule="pingpong", swap=True) for cols in (256, 224, 192))
 _PREFETCH_BYTES = 32 * 1024
 
 # Microseconds, measured on an H100. A repack's launch and each megabyte that it moves; a megabyte of plain traffic.
-_REPACK_LAUNCH, _REPACK_MEGABYTE, _FOLD_MEGABYTE, _MEMORY_MEGABYTE = 2.0, 0.45, 0.6, 0.35
+_REPACK_LAUNCH, _REPACK_MEGABYTE, _FOLD_MEGABYTE, _MEMORY_MEGABYTE = 2.0, 0.42, 0.45, 0.35
 # Until the first multiply. A span of one pixel that the copiers move, and that TMA fills with zeros.
-_START, _GATHERED_ROW, _EMPTY_ROW = 2.5, 0.003, 0.005
+_START, _GATHERED_ROW, _EMPTY_ROW = 2.5, 0.003, 0.006
 # With patches: the shortest step, and for each pixel of a tile its share of a step and of the epilogue.
 _LEAST_STEP, _STEP_PIXEL, _STORED_PIXEL, _ACTIVATED_PIXEL = 0.235, 0.00121, 0.004, 0.009
 # A fold may take this many times the bytes of the arguments and the result, and this many more, if it has a rival.
@@ -83,10 +91,11 @@ def _repacks(conv: Convolution, packed: Convolution, route: Route) -> float:
 
 
 def _config(problem: Problem, route: Route, on_hopper: GemmConfig, device: Device) -> GemmConfig | None:
+    """A convolution that is a plain product as it stands gets the GEMM's own choice, which has more tilings."""
+    if device.arch in architectures.HOPPER and (route.method != "product" or route.folds):
+        return on_hopper
     if route.method == "product":
         return None
-    if device.arch in architectures.HOPPER:
-        return on_hopper
     config = architectures.choose(problem, device)
     if route.method == "gather":
         return replace(config, tiling=replace(config.tiling, schedule="tmem"), multicast=(1, 1))
@@ -102,7 +111,9 @@ def _best(conv: Convolution, problem: Problem, method: Method, sm_count: int) ->
     """The time of the product alone, by a method other than "patches"."""
     menu, shape, constants = _menu(method, sm_count), cost.shape_of(problem), cost.fused_constants(problem)
     configs = menu.configs
-    if method != "product":
+    if method == "product":
+        constants = replace(constants, empty_row=_EMPTY_ROW)
+    else:
         # The model takes the operands to be read from memory in full, where most taps find their pixels in L2.
         weight, nominal = _megabytes(conv.weight), _megabytes(problem.a)
         read = (min(_megabytes(conv.x), nominal) + weight) / (nominal + weight)
@@ -118,7 +129,7 @@ def _best(conv: Convolution, problem: Problem, method: Method, sm_count: int) ->
         waves = np.ceil(configs.blocks(shape) * splits / configs.capacity)
         spans = np.ceil(shape.k / (configs.depth * configs.cluster_split * splits)) * configs.depth / SPAN
         pixels, sharers = np.where(configs.swap, (configs.cols, configs.down), (configs.rows, configs.across))
-        times = np.where(sharers > 1, np.inf, smooth_max(3, times, _START + waves * spans * pixels * _GATHERED_ROW))
+        times = np.where(sharers > 1, np.inf, smooth_max(3, times, _START + waves * (spans + 1) * pixels * _GATHERED_ROW))
     best = int(times.argmin())
     return times[best], menu.config(best, int(splits[best]), shape)
 
