@@ -1,13 +1,14 @@
 """The operands that the groups cut: by their rows, through an index or not, and along K."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Int32, Int64, Numeric
+from cutlass import Boolean, Constexpr, Int32, Int64, Numeric, Uint32, Uint64
 
-from cute_kernels.gemm.copied_rows import CopiedRows
+from cute_kernels.gemm.copied_rows import CopiedRows, RowCopies
 from cute_kernels.gemm.operand import SPAN_BYTES, Operand, k_major_tile
 from cute_kernels.gemm.pieces import Credit
 from cute_kernels.gemm.problem import transposed
@@ -83,38 +84,49 @@ class RowsPanel:
 
 @dataclass(frozen=True)
 class GatheredChunks:
-    """The rows of a matrix that `index` names. Those that it cannot name, and those past a tile's end, are zeros."""
+    """The rows of a matrix that `index` names. An index outside the matrix gives zeros."""
 
     start: cute.Pointer
-    pitch: Int64
+    pitch: Uint32
     length: Int32
     index: Index
-
-    @staticmethod
-    def operand(_: View, rows: int, depth: int, *, source: View, index: View) -> CopiedRows:
-        count, length = source.shape
-        pitch = source.strides[0] * source.itemsize
-        return CopiedRows(GatheredChunks(Address(source, 16), pitch, length, Index.of(index, count)), rows, depth)
 
     @property
     def dtype(self) -> type[Numeric]:
         return self.start.dtype
 
     def row(self, row: Int32, batch: tuple[Int32, ...]) -> Int32:
-        """The row of the matrix, or -1."""
-        named = self.index.row(row)
-        return Int32(cutlass.select_((row < batch[1]) & (named < self.index.limit), named, -1))
+        return self.index.row(row)
 
     def column(self, k: Int32, batch: tuple[Int32, ...]) -> tuple[Int64, Int32]:
+        """The address of the chunk in the first row, and its bytes."""
         itemsize = self.dtype.width // 8
         nbytes = cutlass.max(0, cutlass.min(self.length - k, 16 // itemsize)) * itemsize
-        return self.start.toint() + Int64(k * Int32(nbytes > 0)) * itemsize, nbytes
+        return self.start.toint() + Int64(k) * itemsize, nbytes
 
     def chunk(self, row: Int32, column: tuple[Int64, Int32]) -> tuple[Int64, Int32]:
-        return column[0] + Int64(cutlass.max(row, 0)) * self.pitch, Int32(cutlass.select_(row < 0, 0, column[1]))
+        address = column[0] + Int64(Uint64(Uint32(row)) * Uint64(self.pitch))
+        return address, Int32(cutlass.select_(row < self.index.limit, column[1], 0))
 
-    def is_whole(self, column: tuple[Int64, Int32]) -> bool:
-        return False
+    def is_whole(self, column: tuple[Int64, Int32]) -> Boolean:
+        return column[1] == 16
+
+
+@dataclass(frozen=True)
+class GatheredRows(CopiedRows):
+    """Only the rows up to a tile's end are copied."""
+
+    chunks: GatheredChunks
+
+    @staticmethod
+    def of(_: View, rows: int, depth: int, *, source: View, index: View) -> "GatheredRows":
+        (count, length), pitch = source.shape, source.strides[0] * source.itemsize
+        return GatheredRows(GatheredChunks(Address(source, 16), pitch, length, Index.of(index, count)), rows, depth)
+
+    def copies(self, row: Int32, batch: tuple[Int32, ...], thread: Int32) -> RowCopies:
+        copies = CopiedRows.copies(self, row, batch, thread)
+        readable = functools.reduce(cutlass.max, copies.rows) < self.chunks.index.limit
+        return replace(copies, wanted=cutlass.min(batch[1] - row, self.rows), readable=readable)
 
 
 @dataclass(frozen=True)

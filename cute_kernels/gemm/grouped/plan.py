@@ -10,7 +10,7 @@ from cute_kernels.gemm.config import GemmConfig
 from cute_kernels.gemm.global_sum import GlobalSum
 from cute_kernels.gemm.grouped import choice
 from cute_kernels.gemm.grouped.consumer import NarrowingConsumer
-from cute_kernels.gemm.grouped.operands import GatheredChunks, GroupRows, GroupTerms
+from cute_kernels.gemm.grouped.operands import GatheredRows, GroupRows, GroupTerms
 from cute_kernels.gemm.grouped.output import GroupOutput
 from cute_kernels.gemm.grouped.scheduler import GroupScheduler, RowScheduler, SumScheduler
 from cute_kernels.gemm.hopper_consumer import Consumer
@@ -38,7 +38,7 @@ class GroupedPlanner(Planner):
             a, b, index = _untouched(problem.a, rows), _untouched(problem.b, count, n), None
         else:
             a, (b,) = self._in_rows(problem.a), self.loadable(problem.b)
-        make_a = GroupRows.of if index is None else partial(GatheredChunks.operand, source=a, index=index)
+        make_a = GroupRows.of if index is None else partial(GatheredRows.of, source=a, index=index)
         problem = replace(problem, a=a.restride((rows, a.shape[1]), a.strides), b=b, make_a=make_a)
         if problem.gated and not all(map(tma_can_load, halves(b, -2))):
             problem = self._before_gate(problem)
@@ -79,7 +79,8 @@ class GroupedPlanner(Planner):
         """The matrix, or a copy of it, in contiguous rows on 16-byte boundaries. A box can start at any such row."""
         (rows, length), unit = view.shape, 16 // view.itemsize
         pitch = view.strides[0] if rows > 1 else round_up(length, unit)
-        if view.address % 16 == 0 and (length == 1 or view.strides[1] == 1) and pitch and pitch % unit == 0:
+        aligned = view.address % 16 == 0 and pitch % unit == 0 and 0 < pitch * view.itemsize < 2**32
+        if aligned and (length == 1 or view.strides[1] == 1):
             return view.restride(view.shape, (pitch, 1))
         padded = self.workspace((rows, round_up(length, 8 * unit if length > 256 else unit)), view.dtype)
         copy = padded.restride(view.shape, padded.strides)
