@@ -24,6 +24,8 @@ def grouped_gemm(
     index: Tensor | None = None,
     bias: Tensor | None = None,
     activation: str | Function | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     config: GemmConfig | None = None,
 ) -> Tensor:
@@ -34,15 +36,18 @@ def grouped_gemm(
     rows of the result after the last offset are zeros. With `index`, row `t` is `a[index[t]]`, or zeros if there is no
     such row. `bias` is [G, N]. `activation` and `out_dtype` are as for `ck.gemm`.
 
+    fp8 operands take float32 scales, as in `ck.scaled_gemm`, and give bfloat16 by default. For block scales, `scale_a`
+    is [rows of a, ⌈K/128⌉] and `scale_b` [G, ⌈K/128⌉, ⌈N/128⌉].
+
     With `a` [M, T] and `b` [T, N], the groups cut the sum and the result is [G, M, N].
 
-    The call follows autocast, and has a backward pass unless `activation` is a function.
+    The call follows autocast, and has a backward pass unless it has scales or a function as `activation`.
     """
     if activation is not None and callable(activation):
         activation = text_of(activation)
     if _is_any_autocast_enabled():
         a, b = autocast(a), autocast(b)
-    x = Operands(a, b, offsets, index, bias)
+    x = Operands(a, b, offsets, index, bias, scale_a, scale_b)
     tracked = is_grad_enabled() and any([isinstance(tensor, Tensor) and tensor.requires_grad for tensor in x])
     if not is_compiling():
         if not tracked:
@@ -52,6 +57,8 @@ def grouped_gemm(
     call.check_config(config)
     if activation is not None and is_traced(activation):
         checks.refuse_gradients("ck.grouped_gemm with a function as activation", a=a, b=b, bias=bias)
+    if scale_a is not None:
+        checks.refuse_gradients("ck.grouped_gemm with scales", a=a, b=b, bias=bias, scale_a=scale_a, scale_b=scale_b)
     arguments = (*x, activation, out_dtype, None if config is None else config.to_numbers())
     if tracked and needs_sums(activation, None):
         return operators.grouped_gemm_and_sums(*arguments)[0]

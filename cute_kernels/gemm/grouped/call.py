@@ -5,19 +5,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cute_kernels.gemm import architectures
+from cute_kernels.gemm import architectures, operand_types
 from cute_kernels.gemm.activation import GATED, check_name
+from cute_kernels.gemm.call import check_scale, scale_of, scale_sizes
 from cute_kernels.gemm.config import GemmConfig
 from cute_kernels.gemm.grouped.groups import MAX_GROUPS
 from cute_kernels.gemm.grouped.output import MAX_ROWS
 from cute_kernels.gemm.grouped.plan import GroupedPlanner
+from cute_kernels.gemm.operand_types import FLOATS, FP8, HALVES
 from cute_kernels.gemm.problem import Problem, transposed
 from cute_kernels.runtime import checks, plans
 from cute_kernels.runtime.device import Device, device_of
 from cute_kernels.runtime.launch import Placeholder
 
-_INPUT_TYPES = (torch.bfloat16, torch.float16)
-_OUTPUT_TYPES = (*_INPUT_TYPES, torch.float32)
 _INDEX_TYPES = (torch.int32, torch.int64)
 
 
@@ -29,14 +29,19 @@ class Operands(NamedTuple):
     offsets: Tensor
     index: Tensor | None = None  # type: ignore[assignment]
     bias: Tensor | None = None
+    scale_a: Tensor | None = None
+    scale_b: Tensor | None = None
 
 
 def check(x: Operands, activation: str | None, out_dtype: torch.dtype | None) -> tuple[tuple[int, ...], torch.dtype]:
     """Refuse what `grouped_gemm` does not take, and return the shape and type of the result."""
-    checks.check_tensor("a", x.a, _INPUT_TYPES)
-    checks.check_tensor("b", x.b, (x.a.dtype,))
-    if out_dtype not in (None, *_OUTPUT_TYPES):
-        raise TypeError(f"out_dtype is {out_dtype!r}; use one of {_OUTPUT_TYPES}")
+    scaled = x.scale_a is not None or x.scale_b is not None
+    if not scaled and getattr(x.a, "dtype", None) in FP8:
+        raise TypeError(f"a has dtype {x.a.dtype} and no scales; pass scale_a and scale_b")
+    operand_types.check_operands(x.a, x.b, FP8 if scaled else HALVES)
+    if out_dtype not in (None, *FLOATS):
+        raise TypeError(f"out_dtype is {out_dtype!r}; use one of {FLOATS}")
+    dtype = out_dtype or (torch.bfloat16 if scaled else x.a.dtype)
     check_name(activation, gated=True)
     _check_vector("offsets", x.offsets)
     if x.a.ndim != 2 or x.b.ndim not in (2, 3) or x.a.shape[1] != x.b.shape[-2]:
@@ -45,11 +50,11 @@ def check(x: Operands, activation: str | None, out_dtype: torch.dtype | None) ->
             "or [M, T] and [T, N] for groups along the sum"
         )
     if x.b.ndim == 3:
-        return _rows_shape(x, activation), out_dtype or x.a.dtype
-    for name, value in (("index", x.index), ("bias", x.bias), ("activation", activation)):
+        return _rows_shape(x, activation), dtype
+    for name, value in (*zip(x._fields[3:], x[3:], strict=True), ("activation", activation)):
         if value is not None:
             raise ValueError(f"{name} is given and b is a matrix; groups along the sum take none, so leave it out")
-    return (x.offsets.shape[0], x.a.shape[0], x.b.shape[1]), out_dtype or x.a.dtype
+    return (x.offsets.shape[0], x.a.shape[0], x.b.shape[1]), dtype
 
 
 def _check_vector(name: str, tensor: Tensor) -> None:
@@ -59,7 +64,7 @@ def _check_vector(name: str, tensor: Tensor) -> None:
 
 
 def _rows_shape(x: Operands, activation: str | None) -> tuple[int, int]:
-    count, _, n = x.b.shape
+    count, k, n = x.b.shape
     if x.offsets.shape[0] != count:
         raise ValueError(
             f"offsets has {x.offsets.shape[0]} elements and b has {count} groups; pass the row at which each group "
@@ -68,9 +73,12 @@ def _rows_shape(x: Operands, activation: str | None) -> tuple[int, int]:
     if x.index is not None:
         _check_vector("index", x.index)
     if x.bias is not None:
-        checks.check_tensor("bias", x.bias, _OUTPUT_TYPES)
+        checks.check_tensor("bias", x.bias, FLOATS)
         if x.bias.shape != (count, n):
             raise ValueError(f"bias has shape {tuple(x.bias.shape)}; pass a row for each group, {(count, n)}")
+    if x.a.dtype in FP8:
+        check_scale("a", x.a, x.scale_a, [(1, x.a.shape[0]), scale_sizes(k)[:2]])  # type: ignore[arg-type]
+        check_scale("b", x.b, x.scale_b, [(1, count), scale_sizes(k)[:2], scale_sizes(n)])  # type: ignore[arg-type]
     if activation in GATED and n % 2:
         raise ValueError(f"b has shape {tuple(x.b.shape)}; for {activation!r}, give it an even number of columns")
     return (x.a if x.index is None else x.index).shape[0], n // 2 if activation in GATED else n
@@ -108,14 +116,17 @@ class Call:
         check_config(config)
         device = device_of(**x._asdict())
         _check_limits(x, device)
-        architectures.check(device, config)
+        architectures.check(device, config, x.a.dtype)
         self.allocate, out = plans.allocator(shape, dtype, x.a.device), plans.fresh_view(shape, dtype)
         views: list[Any] = [None if tensor is None else plans.placeholder_view(tensor) for tensor in x]
-        (a, b, offsets, index, bias), planner = views, GroupedPlanner(device, config, ())
+        (a, b, offsets, index, bias, scale_a, scale_b), planner = views, GroupedPlanner(device, config, ())
         if 0 not in shape and x.b.ndim == 2:
             planner.add_sums(transposed(a), b, out, offsets)
         elif 0 not in shape:
-            planner.add_rows(Problem(a, transposed(b), out, bias, activation=activation), offsets, index)
+            scales = scale_a and (scale_of(scale_a, a, False), scale_of(scale_b, b, True))
+            precision = operand_types.precision(x.a.dtype, device)
+            problem = Problem(a, transposed(b), out, bias, activation=activation, scales=scales, precision=precision)
+            planner.add_rows(problem, offsets, index)
         self.launches = planner.sequence([Placeholder() if view is None else view.source for view in (out, *views)])
 
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, Int32
+from cutlass import Boolean, Constexpr, Int32
 
-from cute_kernels.gemm.epilogue import ROWS, Corner, Subtile, subtiles
+from cute_kernels.gemm.epilogue import ROWS, Corner, Fetched, Subtile, subtiles
 from cute_kernels.gemm.grouped.scheduler import RowScheduler
 from cute_kernels.gemm.hopper_consumer import Consumer
 from cute_kernels.gemm.scheduler import Work
@@ -39,7 +39,7 @@ class NarrowingConsumer(Consumer):
         row = (work.row >> int(self.epilogue.gated)) + self.share * self.rows + (self.warp & 3) * ROWS
         return Corner(row, work.col, work.batch)
 
-    def finish(self, acc: cute.Tensor, fetched: list[Float32], subtile: Subtile, corner: Corner) -> cute.TensorSSA:
+    def finish(self, acc: cute.Tensor, fetched: Fetched, subtile: Subtile, corner: Corner) -> cute.TensorSSA:
         if not self.epilogue.gated:
             return Consumer.finish(self, acc, fetched, subtile, corner)
         values = replace(subtile, start=subtile.start + self.cols // 2)

@@ -11,10 +11,10 @@ from cutlass import Boolean, Constexpr, Int32, Int64, Numeric, Uint32, Uint64
 from cute_kernels.gemm.copied_rows import CopiedRows, RowCopies
 from cute_kernels.gemm.operand import SPAN_BYTES, Operand, k_major_tile
 from cute_kernels.gemm.pieces import Credit
-from cute_kernels.gemm.problem import transposed
+from cute_kernels.gemm.problem import is_row_major, transposed
 from cute_kernels.movement.index import Index
 from cute_kernels.runtime.arguments import Address
-from primitives import View, tensor_map, tma
+from primitives import View, cache, tensor_map, tma
 from primitives.cluster import Remote
 from primitives.tensor_map import TensorMap
 
@@ -23,6 +23,16 @@ _LOWEST_BOX = 16
 
 def _cta_group(barrier: Credit) -> int | None:
     return 2 if isinstance(barrier, Remote) else None
+
+
+def weights(view: View, rows: int, depth: int, *, read_once: bool) -> Operand:
+    """The groups' matrices. They stream from DRAM, which is faster in runs of two steps than of one.
+
+    Those that no other block will read are the first to leave L2.
+    """
+    policy = Int64(cache.EVICT_FIRST if read_once else cache.EVICT_NORMAL)
+    fetch = 2 * SPAN_BYTES if is_row_major(view) and depth * view.itemsize == SPAN_BYTES else SPAN_BYTES
+    return replace(Operand.of(view, rows, depth, l2_fetch=fetch), policy=policy)
 
 
 @dataclass(frozen=True)
@@ -119,9 +129,9 @@ class GatheredRows(CopiedRows):
     chunks: GatheredChunks
 
     @staticmethod
-    def of(_: View, rows: int, depth: int, *, source: View, index: View) -> "GatheredRows":
-        (count, length), pitch = source.shape, source.strides[0] * source.itemsize
-        return GatheredRows(GatheredChunks(Address(source, 16), pitch, length, Index.of(index, count)), rows, depth)
+    def of(_: View, rows: int, depth: int, *, source: View, index: Index) -> "GatheredRows":
+        pitch = source.strides[0] * source.itemsize
+        return GatheredRows(GatheredChunks(Address(source, 16), pitch, source.shape[1], index), rows, depth)
 
     def copies(self, row: Int32, batch: tuple[Int32, ...], thread: Int32) -> RowCopies:
         copies = CopiedRows.copies(self, row, batch, thread)

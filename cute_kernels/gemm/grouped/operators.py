@@ -17,8 +17,8 @@ from cute_kernels.runtime import checks
 from cute_kernels.runtime.torch_ops import differentiate, register
 
 _ARGUMENTS = (
-    "Tensor a, Tensor b, Tensor offsets, Tensor? index, Tensor? bias, str? activation, ScalarType? out_dtype, "
-    "int[]? config"
+    "Tensor a, Tensor b, Tensor offsets, Tensor? index, Tensor? bias, Tensor? scale_a, Tensor? scale_b, "
+    "str? activation, ScalarType? out_dtype, int[]? config"
 )
 
 
@@ -58,6 +58,8 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, Tens
     *tensors, ctx.activation, _, _ = inputs
     if ctx.activation is not None and is_traced(ctx.activation):
         raise RuntimeError("activation is a function, which has no backward pass; call it under torch.no_grad()")
+    if Operands(*tensors).scale_a is not None:
+        raise RuntimeError("scale_a is given, and fp8 products have no backward pass; call it under torch.no_grad()")
     if isinstance(output, Tensor):
         sums = None if ctx.activation is None or needs_sums(ctx.activation, None) else output
     else:

@@ -6,19 +6,23 @@ from functools import partial
 from cutlass import Float32
 
 from cute_kernels.gemm import architectures, pointwise
-from cute_kernels.gemm.config import GemmConfig
+from cute_kernels.gemm.config import GemmConfig, Tiling
 from cute_kernels.gemm.global_sum import GlobalSum
 from cute_kernels.gemm.grouped import choice
 from cute_kernels.gemm.grouped.consumer import NarrowingConsumer
-from cute_kernels.gemm.grouped.operands import GatheredRows, GroupRows, GroupTerms
+from cute_kernels.gemm.grouped.groups import table_bytes
+from cute_kernels.gemm.grouped.operands import GatheredRows, GroupRows, GroupTerms, weights
 from cute_kernels.gemm.grouped.output import GroupOutput
+from cute_kernels.gemm.grouped.scales import GatedScale, GatheredScale
 from cute_kernels.gemm.grouped.scheduler import GroupScheduler, RowScheduler, SumScheduler
 from cute_kernels.gemm.hopper_consumer import Consumer
+from cute_kernels.gemm.pipeline import Pipeline
 from cute_kernels.gemm.plan import Planner
-from cute_kernels.gemm.problem import Problem, halves, tma_can_load
-from cute_kernels.gemm.shared_memory import fit_stages
+from cute_kernels.gemm.problem import Problem
+from cute_kernels.gemm.shared_memory import SHARED_BYTES, fit_stages
 from cute_kernels.indexing import round_up
 from cute_kernels.movement import copies
+from cute_kernels.movement.index import Index
 from cute_kernels.runtime.launch import Placeholder
 from primitives import View
 
@@ -30,25 +34,24 @@ class GroupedPlanner(Planner):
         """Groups of rows: `b` is [G, N, K], `out` [T, N], and `a` [T, K] or the matrix whose rows `index` names."""
         rows, (count, n, _), empty = problem.out.shape[0], problem.b.shape, 0 in problem.a.shape
         if count == 0:
-            out = problem.out.restride((1, *problem.out.shape), (0, *problem.out.strides))
-            a, b = (out.restride((1, size, 0), (0, 1, 1)) for size in problem.out.shape)
-            self.add(Problem(a, b, out))
+            self._add_zeros(problem.out)
             return
         if empty:
             a, b, index = _untouched(problem.a, rows), _untouched(problem.b, count, n), None
+            problem = replace(problem, scales=None)
         else:
             a, (b,) = self._in_rows(problem.a), self.loadable(problem.b)
-        make_a = GroupRows.of if index is None else partial(GatheredRows.of, source=a, index=index)
-        problem = replace(problem, a=a.restride((rows, a.shape[1]), a.strides), b=b, make_a=make_a)
-        if problem.gated and not all(map(tma_can_load, halves(b, -2))):
-            problem = self._before_gate(problem)
+        problem = replace(problem, a=a.restride((rows, a.shape[1]), a.strides), b=b, make_a=GroupRows.of)
+        problem = problem if index is None else _gathered(problem, a, index)
         config = self.config or choice.for_rows(problem, self.device, gathered=index is not None)
-        if problem.gated and not choice.fuses_gates(config.tiling):
-            problem = self._before_gate(problem)
-        swap = config.tiling.swap
+        problem, swap = self._with_gate(problem, config.tiling), config.tiling.swap
         scheduler = RowScheduler.over(problem, offsets, config, self.device.sm_count, first_step=int(empty))
-        consumer = NarrowingConsumer if swap else Consumer
-        problem = replace(problem, make_output=partial(GroupOutput.of, swap=swap), consumer=consumer)
+        problem = replace(
+            problem,
+            make_b=partial(weights, read_once=choice.reads_weights_once(problem, config)),
+            make_output=partial(GroupOutput.of, swap=swap),
+            consumer=NarrowingConsumer if swap else Consumer,
+        )
         self._launch(problem.swapped() if swap else problem, config, scheduler)
 
     def add_sums(self, a: View, b: View, out: View, offsets: View) -> None:
@@ -65,15 +68,26 @@ class GroupedPlanner(Planner):
         self._launch(problem, config, SumScheduler.over(problem, offsets, config, self.device.sm_count))
 
     def _launch(self, problem: Problem, config: GemmConfig, scheduler: GroupScheduler) -> None:
-        room = choice.room_for_stages(config.tiling, problem.out.itemsize, scheduler.groups.count)
-        config, whole = replace(config, stages=fit_stages(config, room)), GlobalSum.of(Placeholder(), 1)
+        room = Pipeline.memory(problem, config).stages_within(SHARED_BYTES - table_bytes(scheduler.groups.count))
+        config, whole = replace(config, stages=fit_stages(config, room)), GlobalSum.of(Placeholder(), 1, Float32)
         self.products.insert(0, architectures.launch(problem, config, self.device, scheduler, whole))
 
-    def _before_gate(self, problem: Problem) -> Problem:
-        """The product that gives the sums, which a later kernel gates."""
-        sums = self.workspace(problem.sizes[:2], Float32)
-        self.products.append(pointwise.launch(pointwise.Formula(problem.activation), [sums], problem.out))
-        return replace(problem, out=sums, activation=None)
+    def _add_zeros(self, out: View) -> None:
+        a, b = (out.restride((1, size, 0), (0, 1, 1)) for size in out.shape)
+        self.add(Problem(a, b, out.restride((1, *out.shape), (0, *out.strides))))
+
+    def _with_gate(self, problem: Problem, tiling: Tiling) -> Problem:
+        """If the tiles cannot apply the gate, they give the sums to a later kernel."""
+        if not problem.gated:
+            return problem
+        if not choice.fuses_gates(problem, tiling):
+            sums = self.workspace(problem.sizes[:2], Float32)
+            self.products.append(pointwise.launch(pointwise.Formula(problem.activation), [sums], problem.out))
+            return replace(problem, out=sums, activation=None)
+        if problem.scales is None:
+            return problem
+        halved = GatedScale.halved(problem.scales[1], problem.sizes[1] // 2, tiling.cols // 2)
+        return replace(problem, scales=(problem.scales[0], halved))
 
     def _in_rows(self, view: View) -> View:
         """The matrix, or a copy of it, in contiguous rows on 16-byte boundaries. A box can start at any such row."""
@@ -86,6 +100,12 @@ class GroupedPlanner(Planner):
         copy = padded.restride(view.shape, padded.strides)
         self.copies += copies.copy(view, copy, self.device)
         return copy
+
+
+def _gathered(problem: Problem, source: View, index: View) -> Problem:
+    rows = Index.of(index, source.shape[0])
+    scales = problem.scales and (GatheredScale.through(problem.scales[0], rows), problem.scales[1])
+    return replace(problem, make_a=partial(GatheredRows.of, source=source, index=rows), scales=scales)
 
 
 def _untouched(like: View, *outer: int, pitch: int = 16) -> View:

@@ -6,6 +6,7 @@ from typing import ClassVar
 import cutlass
 from cutlass import Constexpr, Int32, Uint32
 
+from cute_kernels.gemm.arithmetic import Arithmetic
 from cute_kernels.gemm.config import GemmConfig, Tiling
 from cute_kernels.gemm.grouped.groups import Groups, table_bytes
 from cute_kernels.gemm.grouped.output import Remainder
@@ -16,11 +17,17 @@ from cute_kernels.indexing import Divisor, ceil_div
 from primitives import View
 
 
-def grain(tiling: Tiling) -> int:
+def strip_rows(config: GemmConfig) -> int:
+    """The most rows of a group that a cluster takes at once."""
+    tiling, (down, across) = config.tiling, config.multicast
+    return tiling.cols * across if tiling.swap else tiling.rows * down
+
+
+def grain(tiling: Tiling, promoted: bool) -> int:
     """The rows of a group are dealt to tiles in multiples of this. Only WGMMA's N can change from tile to tile."""
     if not tiling.swap:
         return tiling.rows
-    if not tiling.schedule.startswith("tmem") and tiling.cols % 16 == 0:
+    if tiling.on_wgmma and not promoted and tiling.cols % 16 == 0:
         return 32 if tiling.cols > 160 and tiling.cols % 32 == 0 else 16
     return tiling.cols
 
@@ -58,21 +65,20 @@ class RowScheduler(GroupScheduler):
     def over(problem: Problem, offsets: View, config: GemmConfig, sm_count: int, *, first_step: int) -> "RowScheduler":
         """`problem` is not swapped: `a` is [T, K], `b` [G, N, K] and `out` [T, N]."""
         tiling, (rows, n, k), count = config.tiling, problem.sizes, offsets.shape[0]
-        sides = (tiling.rows * config.multicast[0], tiling.cols * config.multicast[1])
-        strip_rows, unit_cols = sides[::-1] if tiling.swap else sides
-        most_strips = max(1, min(rows, (rows + count * (strip_rows - 1)) // strip_rows))
-        largest = replace(problem, a=problem.a.restride((most_strips * strip_rows, k), problem.a.strides))
+        height = strip_rows(config)
+        most_strips = min(rows, (rows + count * (height - 1)) // height)
+        largest = replace(problem, a=problem.a.restride((most_strips * height, k), problem.a.strides))
         largest = replace(largest, b=problem.b.restride((n, k), problem.b.strides[1:]))
         dense = Scheduler.of(largest.swapped() if tiling.swap else largest, config, sm_count)
-        columns = ceil_div(n, unit_cols)
+        columns = ceil_div(n, tiling.rows * tiling.cols * dense.sharers // height)
         dense = replace(dense, band=Divisor.of(config.band), band_units=Divisor.of(config.band * columns))
         return RowScheduler(
             **vars(dense),
-            groups=_groups(offsets, rows, strip_rows),
+            groups=_groups(offsets, rows, height),
             remainder=Remainder.of(problem.out),
             strip_units=Divisor.of(columns),
             first_step=first_step,
-            grain=grain(tiling),
+            grain=grain(tiling, Arithmetic.of(problem).waits),
             swap=tiling.swap,
         )
 

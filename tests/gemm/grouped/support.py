@@ -1,11 +1,12 @@
 """One way to run a grouped product between guard bands and compare it with a loop over the groups."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from cute_kernels.gemm.grouped.call import Call, Operands
+from cute_kernels.indexing import ceil_div
 from cute_kernels.testing import (
     Guarded,
     Layout,
@@ -15,7 +16,8 @@ from cute_kernels.testing import (
     assert_equal,
     small_integers,
 )
-from tests.gemm.support import BF16, filled
+from tests.gemm.support import BF16, E4M3, filled
+from tests.gemm.test_scaled import powers
 
 ARCHS = ("sm_90a", "sm_100a")
 
@@ -30,9 +32,32 @@ def bounds(offsets, rows):
     return [slice(*pair) for pair in itertools.pairwise(clamped)]
 
 
-def exact(a, b, offsets, index=None, bias=None):
+def scaled(x, scale):
+    if scale is None:
+        return x.double()
+    for dim in range(-min(2, scale.ndim), 0):
+        if scale.shape[dim] not in (1, x.shape[dim]):
+            scale = scale.repeat_interleave(128, dim).narrow(dim, 0, x.shape[dim])
+    return x.double() * scale
+
+
+def scale_shapes(kind, rows, count, n, k):
+    blocks = ceil_div(k, 128)
+    return {
+        "tensor": ((), (1,)),
+        "row": ((rows, 1), (count, 1, n)),
+        "block": ((rows, blocks), (count, blocks, ceil_div(n, 128))),
+    }[kind]
+
+
+def with_scales(product, kind="block"):
+    shapes = scale_shapes(kind, product.a.shape[0], *(product.b.shape[dim] for dim in (0, 2, 1)))
+    return replace(product, dtype=E4M3, scales=tuple(map(Layout.dense, shapes)))
+
+
+def exact(a, b, offsets, index=None, bias=None, scale_a=None, scale_b=None):
     """The sums in float64, through differentiable torch calls."""
-    a, b = a.double(), b.double()
+    a, b = scaled(a, scale_a), scaled(b, scale_b)
     if b.ndim == 2:
         parts = [a[:, group] @ b[group] for group in bounds(offsets, len(b))]
         return torch.stack(parts) if parts else a.new_zeros(0, len(a), b.shape[1])
@@ -55,16 +80,18 @@ class Product:
     dtype: torch.dtype = BF16
     out_dtype: torch.dtype = BF16
     index_dtype: torch.dtype = torch.int32
+    scales: tuple[Layout, ...] = ()
 
     def check(self, device, config=None):
         """Small integers make every sum exact. The result starts as NaN, so each element must be written."""
-        layouts = (self.a, self.b, self.bias)
-        a, b, bias = (layout and filled(layout, self.dtype, device, seed).tensor for seed, layout in enumerate(layouts))
+        a, b = (filled(layout, self.dtype, device, seed).tensor for seed, layout in enumerate((self.a, self.b)))
+        bias = self.bias and filled(self.bias, BF16, device, 2).tensor
+        scales = [powers(layout, device, seed) for seed, layout in enumerate(self.scales)]
         offsets, index = (
             None if values is None else torch.tensor(values, dtype=self.index_dtype, device=device)
             for values in (self.offsets, self.index)
         )
-        x = Operands(a, b, offsets, index, bias)
+        x = Operands(a, b, offsets, index, bias, *scales)
         expected = exact(*x)
         expected = activated_reference(Reference(expected), self.activation) if self.activation else expected
         out = Guarded(getattr(expected, "value", expected).shape, self.out_dtype, device=device)

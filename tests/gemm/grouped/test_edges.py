@@ -8,7 +8,7 @@ import torch
 import cute_kernels as ck
 from cute_kernels.testing import Layout, assert_equal
 from tests.gemm.grouped.support import ARCHS, Product, exact, layer, rows, sums
-from tests.gemm.support import BF16, FP32
+from tests.gemm.support import BF16, E4M3, FP32
 
 pytestmark = pytest.mark.backends(sm_count=2)
 both_kinds = pytest.mark.parametrize("kind", [rows, sums])
@@ -80,6 +80,9 @@ def zeros(*shape, dtype=BF16):
     return torch.zeros(shape, dtype=dtype)
 
 
+FP8, ONE = {"a": zeros(4, 16, dtype=E4M3), "b": zeros(2, 16, 8, dtype=E4M3)}, torch.ones(())
+
+
 @pytest.mark.backends(gpu=False)
 @pytest.mark.parametrize(
     ("change", "error", "message"),
@@ -96,6 +99,11 @@ def zeros(*shape, dtype=BF16):
         ({"activation": "tanh"}, ValueError, "activation is 'tanh'"),
         ({"activation": "swiglu", "b": zeros(2, 16, 7)}, ValueError, "an even number of columns"),
         ({"activation": "relu", "b": zeros(16, 8)}, ValueError, "activation is given and b is a matrix"),
+        (FP8, TypeError, "no scales; pass scale_a and scale_b"),
+        (FP8 | {"scale_a": ONE}, TypeError, "scale_b is a NoneType"),
+        (FP8 | {"scale_a": ONE, "scale_b": torch.ones(1, 8)}, ValueError, r"scale_b has shape \(1, 8\)"),
+        (FP8 | {"scale_a": ONE, "scale_b": torch.ones((), requires_grad=True)}, RuntimeError, "scale_b requires a"),
+        ({"scale_a": ONE, "scale_b": ONE}, TypeError, "a has dtype torch.bfloat16"),
         ({"out_dtype": torch.int32}, TypeError, "out_dtype is torch.int32"),
         ({"config": [1]}, TypeError, "config is"),
         ({"config": ck.GemmConfig(ck.Tiling(64, 64), global_split=2)}, ValueError, "no split of K"),

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from cute_kernels.testing import strategies as cks
 from cute_kernels.testing.fixtures import fuzz
-from tests.gemm.grouped.support import ARCHS, Product
-from tests.gemm.support import BF16, FP16, FP32, views
+from tests.gemm.grouped.support import ARCHS, Product, scale_shapes
+from tests.gemm.support import BF16, E4M3, E5M2, FP16, FP32, views
 
 
 @st.composite
@@ -24,7 +24,7 @@ def offsets(draw, largest, most):
 
 
 @st.composite
-def groups_of_rows(draw, *, largest, most, major, multiple=1, gathered=False, bias=False, **options):
+def groups_of_rows(draw, *, largest, most, major, multiple=1, gathered=False, bias=False, scales=None, **options):
     (ends, rows), index = draw(offsets(largest, most)), None
     n, k = draw(cks.sizes(maximum=largest, multiple=multiple)), draw(cks.sizes(minimum=0, maximum=largest))
     if gathered:
@@ -32,6 +32,9 @@ def groups_of_rows(draw, *, largest, most, major, multiple=1, gathered=False, bi
         generator = torch.Generator().manual_seed(draw(cks.seeds()))
         index = tuple(torch.randint(-1, rows + 1, (count,), generator=generator).tolist())
     a, b = draw(views((rows, k))), draw(views((len(ends), k, n), major))
+    if scales:
+        layouts = tuple(draw(views(shape)) for shape in scale_shapes(scales, rows, len(ends), n, k))
+        options |= {"scales": layouts, "dtype": options.get("dtype", E4M3)}
     return Product(a, b, ends, index, draw(views((len(ends), n))) if bias else None, **options)
 
 
@@ -67,8 +70,11 @@ def test_groups_along_k(backend, data):
         {"major": "t", "multiple": 2, "activation": "swiglu", "gathered": True},
         {"major": "n", "multiple": 16, "activation": "geglu", "bias": True},
         {"major": "t", "multiple": 8, "activation": "gelu", "bias": True, "out_dtype": FP16},
+        {"major": None, "multiple": 8, "scales": "block"},
+        {"major": "t", "multiple": 8, "scales": "row", "dtype": E5M2, "bias": True},
+        {"major": "t", "multiple": 16, "scales": "block", "activation": "swiglu", "gathered": True},
     ],
-    ids=["bias", "gathered", "gathered swiglu", "geglu", "gelu"],
+    ids=["bias", "gathered", "gathered swiglu", "geglu", "gelu", "block scales", "row scales", "fp8 experts"],
 )
 @fuzz(gpu=100, data=st.data())
 def test_groups_of_rows_with_options(backend, options, data):

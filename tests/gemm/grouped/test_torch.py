@@ -87,7 +87,7 @@ def test_one_compiled_graph_serves_every_size(backend):
 @pytest.mark.parametrize(("operator", "activation"), [("grouped_gemm", None), ("grouped_gemm_and_sums", "swiglu")])
 def test_the_operators_pass_opcheck(backend, operator, activation):
     a, b, offsets, _ = layer([5, 3], 32, 16, backend.device)
-    arguments = (*leaves((a, b)), offsets, None, None, activation, None, None)
+    arguments = (*leaves((a, b)), offsets, *[None] * 4, activation, None, None)
     torch.library.opcheck(getattr(torch.ops.cute_kernels, operator), arguments)
 
 
