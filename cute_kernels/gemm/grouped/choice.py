@@ -35,13 +35,13 @@ ROWS = (
     Tiling(128, 256, 64, "overlapped"),
 )
 PROMOTED_ROWS = (
-    Tiling(64, 16, 128, swap=True),
+    Tiling(64, 32, 128, swap=True),
     Tiling(128, 32, 128, swap=True),
     Tiling(128, 64, swap=True),
-    Tiling(256, 96, swap=True),
     Tiling(64, 128),
     Tiling(128, 128),
     Tiling(128, 192),
+    Tiling(256, 128),
 )
 SUMS = (
     Tiling(64, 64, 128),
