@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -131,9 +132,9 @@ class Decoder:
         self.steps.append(step)
 
     def option(self, *names: str) -> str:
-        """Take the first modifier that is one of `names`, or starts with one that ends in a colon; '' if none is."""
+        """Take the first modifier that is one of `names`, or starts with one that ends in '::'; '' if none is."""
         for modifier in self.modifiers:
-            if modifier in names or any(name[-1] == ":" and modifier.startswith(name) for name in names):
+            if modifier in names or ("::" in modifier and modifier.startswith(_prefixes(names))):
                 self.modifiers.remove(modifier)
                 return modifier
         return ""
@@ -241,6 +242,11 @@ class Decoder:
         """Emit `operands[0] = function(*operands[1:])`, on bits."""
         slots = [self.source(operand, of) for operand, of in zip(self.operands[1:], inputs, strict=True)]
         self.emit(apply(function, self.target(self.operands[0], result), slots))
+
+
+@cache
+def _prefixes(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in names if name.endswith("::"))
 
 
 def team_address(team: Team, name: str) -> int:

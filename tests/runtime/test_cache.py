@@ -104,8 +104,13 @@ def test_a_full_or_read_only_directory(backend, folder, monkeypatch, code):
 
 def test_eight_processes_share_an_empty_cache(backend, folder):
     where = "ck.simulate('sm_90a')" if backend.simulated else "torch.device('cuda')"
-    code = f"import torch, cute_kernels as ck\nwith {where}: print(ck.gemm(*torch.ones(2, 8, 8).half()).sum().item())"
-    assert [output(process) for process in [python(code) for _ in range(8)]] == ["512.0\n"] * 8
+    # Two interpreters, whose hashes differ, each fork into four after their imports.
+    code = f"""
+import os, torch, cute_kernels as ck
+os.fork(), os.fork()
+with {where}: os.write(1, b"%g\\n" % ck.gemm(*torch.ones(2, 8, 8).half()).sum().item())
+"""
+    assert [output(process) for process in [python(code) for _ in range(2)]] == ["512\n" * 4] * 2
     assert len(list(folder.iterdir())) == (1 if backend.simulated else 2)
 
 
