@@ -41,6 +41,7 @@ class Options:
     seed: int
     checks: bool
     budget: int
+    global_races: bool
 
     def __post_init__(self) -> None:
         for name in ("sm_count", "budget"):
@@ -88,7 +89,7 @@ class Launch:
         self.maps: dict[int, Map] = {}
         self.memory = GlobalMemory([])
         self._storage: list[torch.Tensor] = []
-        searched = options.checks and self.grid != self.cluster and not program.can_order_blocks
+        searched = options.global_races and self.grid != self.cluster and not program.can_order_blocks
         self.traffic = Traffic(self) if searched else None
 
         self.random = random.Random(options.seed)

@@ -56,6 +56,7 @@ def run_ptx(
     seed: int = 0,
     checks: bool = True,
     budget: int = DEFAULT_BUDGET,
+    global_races: bool = False,
 ) -> LaunchRecord:
     """Run a kernel of a PTX module on the CPU. Raises `Finding` for a defect in it.
 
@@ -65,7 +66,7 @@ def run_ptx(
     other options are those of `simulate`.
     """
     compiled = program.load(ptx, kernel, label)
-    launch = Launch(compiled, Options(sm_count, seed, checks, budget), grid, block, cluster, shared_bytes)
+    launch = Launch(compiled, Options(sm_count, seed, checks, budget, global_races), grid, block, cluster, shared_bytes)
     mapped = [getattr(each, "source", None) for each in args]
     launch.bind(args, [*memory, *(each for each in mapped if isinstance(each, torch.Tensor))])
     executed, timeline = scheduler.run(launch)
@@ -119,14 +120,15 @@ def simulate(
     seed: int = 0,
     checks: bool = True,
     budget: int = DEFAULT_BUDGET,
+    global_races: bool = False,
 ) -> Iterator[Simulation]:
     """Compile kernels for `arch` and run their PTX on CPU tensors, raising `Finding` for any defect.
 
     `sm_count` is the size of the simulated GPU. `seed` fixes the order of warpgroups and of asynchronous work.
     `checks=False` skips the search for races and missing fences. A warp that executes more than `budget` instructions
-    is stopped.
+    is stopped. `global_races` also searches for races between blocks in global memory, harmless ones included.
     """
-    simulation = Simulation(arch, Options(sm_count, seed, checks, budget))
+    simulation = Simulation(arch, Options(sm_count, seed, checks, budget, global_races))
     token = simulator.set(simulation)
     try:
         yield simulation

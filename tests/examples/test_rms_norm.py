@@ -17,7 +17,7 @@ def check(x, residual, weight):
     assert_close(y, Reference(exact, (len(weight) / 32 + 16) * 2**-24 * exact.abs()))
 
 
-@pytest.mark.backends("sm_90a", "sm_100a")
+@pytest.mark.backends("sm_90a", "sm_100a", global_races=True)
 @fuzz(
     simulated=10,
     gpu=200,
