@@ -16,7 +16,7 @@ import cutlass.cute as cute
 from cute_kernels.mla.hopper import loaders, scorers, shared, summers
 from cute_kernels.mla.hopper.attention import Attention
 from cute_kernels.mla.hopper.sources import Gathered, Pages, Quantised, Source
-from cute_kernels.mla.hopper.tune import T, mark
+from cute_kernels.mla.hopper.tune import ADDRESS, T, mark
 from cute_kernels.mla.keys import Indexed, Paged
 from cute_kernels.mla.partition import Partition
 from cute_kernels.mla.problem import Problem
@@ -33,7 +33,7 @@ def launch(problem: Problem, partition: Partition, statistics: Statistics, outpu
         source = (Quantised if problem.quantised else Gathered)(Indexed.of(problem))
     else:
         source = Pages(Paged.of(problem))
-    sharers = 2 if partition.lanes.value % 2 == 0 and (T.forward if isinstance(source, Gathered) else T.share) else 1
+    sharers = 2 if partition.lanes.value % 2 == 0 and T.share and not isinstance(source, Gathered) else 1
     queries, panels = partition.tiles.panels(problem.q), problem.q.shape[-1] // SPAN
     scale, causal = problem.scale * LOG2_E, int(problem.causal)
     return Launch(
@@ -41,6 +41,7 @@ def launch(problem: Problem, partition: Partition, statistics: Statistics, outpu
         Attention(queries, partition, statistics, outputs, scale, causal, panels, sharers),
         source,
         T.key(),
+        cutlass.Int64(ADDRESS[0]),
         grid=partition.grid,
         block=4 * 128,
         cluster=2 if sharers > 1 or (T.cluster and partition.lanes.value % 2 == 0) else None,
@@ -50,9 +51,10 @@ def launch(problem: Problem, partition: Partition, statistics: Statistics, outpu
 
 
 @cute.kernel
-def hopper_attention(attention: Attention, source: Source, tune: cutlass.Constexpr) -> None:
+def hopper_attention(attention: Attention, source: Source, tune: cutlass.Constexpr, trace: cutlass.Int64) -> None:
     warp = threads.warp_index()
-    mark(11, 2, 63)
+    ADDRESS[1] = trace
+    mark(0, 2, 63, True)
     if warp == 0:
         shared.set_up(source.fills(attention.sharers), attention.sharers)
     if warp == 1:
@@ -64,13 +66,14 @@ def hopper_attention(attention: Attention, source: Source, tune: cutlass.Constex
     else:
         threads.sync()
     grid.follow_previous()
-    mark(12, 2, 63)
+    mark(2, 2, 63, True)
     if warp < shared.WARPS:
         threads.grow_registers(T.regs[0])
         scorers.score(attention)
     elif warp < 3 * shared.WARPS:
         threads.grow_registers(T.regs[1])
         summers.add_up(attention, (warp >> 2) - 1)
+        mark(4, 2, 63, True)
     else:
         threads.shrink_registers(T.regs[2])
         loaders.load(attention, source, warp & 3)

@@ -53,11 +53,13 @@ def _load_piece(attention: Attention, source: Source, piece: Piece, queued: Queu
     for block in cutlass.range(piece.blocks + source.lag, unroll=1):
         position = first + block * BLOCK
         following = source.fetch(tile, position + BLOCK, end)
-        load = Load(stage, warp, tile, position, end, visible, attention.panels, attention.sharers)
+        load = Load(
+            stage, warp, tile, position, end, visible, attention.panels, attention.sharers, (queued.number, block)
+        )
         if cutlass.const_expr(isinstance(source, Quantised)):
-            source.overlap(load, entry, block < piece.blocks, previous, block > 0, (queued.number, block))
+            source.overlap(load, entry, block < piece.blocks, previous, block > 0, load.at)  # type: ignore[union-attr]
         else:
-            source.load(load, entry)
+            source.load(load, entry, following)  # type: ignore[union-attr]
         mark(10, queued.number, block)
         entry, previous = following, stage
         stage = stage.next()

@@ -66,6 +66,7 @@ def _take_queries(attention: Attention, queries: cute.Tensor, stage: Stage, queu
     for panel, offset in stage.body.panels(HELD):
         for step in range(_STEPS):
             matrix.load(_part(queries, 8 * (_STEPS * panel + step), 8), fragment_row(stage.body.start, step) + offset)
+    tma.store_fence()
     threads.sync_warp()
     stage.body.release(attention.sharers, times=2)
     ring, cursor = queued.queries

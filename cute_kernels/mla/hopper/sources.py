@@ -13,9 +13,9 @@ from cutlass import BFloat16, Boolean, Constexpr, Float32, Int32, Int64, Uint32
 from cute_kernels.mla.hopper.shared import ROPE, ROW_BYTES, TAIL, WARPS, Section, Stage, swizzled
 from cute_kernels.mla.hopper.tune import T, mark
 from cute_kernels.mla.keys import MISSING, NOWHERE, RUN, Indexed, Paged, Run
-from cute_kernels.mla.problem import BLOCK, ROPE_OFFSET, SCALE_GROUP, SCALES_OFFSET
+from cute_kernels.mla.problem import ROPE_OFFSET, SCALE_GROUP, SCALES_OFFSET
 from cute_kernels.mla.tiles import SPAN, Place
-from primitives import bulk, cache, cluster, cp_async, mbarrier, memory, packed, smem, threads, tma
+from primitives import cache, cluster, cp_async, mbarrier, memory, packed, smem, threads, tma
 
 Entry: TypeAlias = Int32 | Int64
 
@@ -36,6 +36,7 @@ class Load:
     visible: Int32
     panels: Constexpr[int]
     sharers: Constexpr[int]
+    at: tuple[Int32, Int32]
 
     @property
     def own_keys(self) -> int:
@@ -97,14 +98,19 @@ class Pages:
     def fetch(self, tile: Place, position: Int32, end: Int32) -> Entry:
         return self.keys.fetch(tile, position, end)
 
-    def load(self, load: Load, entry: Entry) -> None:
+    def load(self, load: Load, entry: Entry, following: Entry) -> None:
         run = self.keys.run(entry, load.tile, load.position, load.end)
         load.describe(run.position(_key()), load.visible)
         self._copy(load, run, load.stage.body)
-        if T.prefetch:
-            self._prefetch(load, run)
+        mark(11, load.at[0], load.at[1])
+        if T.prefetch == 1:
+            self._prefetch(load, run, TAIL)
         load.stage.tail.wait_empty()
+        mark(12, load.at[0], load.at[1])
         self._copy(load, run, load.stage.tail)
+        if T.prefetch == 2:
+            ahead = self.keys.run(following, load.tile, load.position + 64, load.end)
+            self._prefetch(load, ahead, tuple(range(load.panels)))
 
     @cute.jit
     def _copy(self, load: Load, run: Run, section: Section) -> None:
@@ -118,11 +124,11 @@ class Pages:
                     tma.load(rows + offset, self.keys.map, at, section.full, multicast=everyone, policy=_policy())
 
     @cute.jit
-    def _prefetch(self, load: Load, run: Run) -> None:
+    def _prefetch(self, load: Load, run: Run, panels: Constexpr[tuple[int, ...]]) -> None:
         """A tail is free too late to wait for memory, so it is brought into L2 with its body."""
         if load.sharers == 1 or (load.warp & 1) == cluster.rank():
             if threads.elect():
-                for panel in TAIL:
+                for panel in panels:
                     tma.prefetch(self.keys.map, (panel * SPAN, *run.coordinates))
 
 
@@ -139,48 +145,35 @@ class _OneByOne:
 
 @dataclass(frozen=True)
 class Gathered(_OneByOne):
-    """16-bit keys, through `cp.async` with eight lanes to a key. A bulk copy passes them on to the other block."""
+    """16-bit keys, through `cp.async` with eight lanes to a key."""
 
     lag: ClassVar[int] = 0
 
     def fills(self, sharers: int) -> int:
-        return WARPS + (32 * WARPS if sharers == 1 else 0)
+        return WARPS + 32 * WARPS
 
-    def load(self, load: Load, entry: Entry) -> None:
+    def load(self, load: Load, entry: Entry, following: Entry) -> None:
         offsets = load.offsets(self.keys, entry)
         self._copy(load, offsets, load.stage.body)
         if T.prefetch:
             line = TAIL[0] + (threads.lane_index() >> 4)
             memory.prefetch(self.keys.address(offsets, line * ROW_BYTES))
+        mark(11, load.at[0], load.at[1])
         load.stage.tail.wait_empty()
+        mark(12, load.at[0], load.at[1])
         self._copy(load, offsets, load.stage.tail)
 
     def _copy(self, load: Load, offsets: Int64, section: Section) -> None:
         lane = threads.lane_index()
-        for first in range(0, load.own_keys, 4):
-            key = load.first_own + first + (lane >> 3)
+        for first in range(0, RUN, 4):
+            key = first + (lane >> 3)
             place, valid = _of_key(offsets, key)
             source = self.keys.address(place, 16 * (lane & 7))
             target = swizzled(section.start, load.warp * RUN + key, lane & 7)
             for panel, offset in section.panels(load.panels):
                 cp_async.copy(target + offset, source + panel * ROW_BYTES, valid=valid, policy=_policy(), l2_fetch=T.l2)
-        if load.sharers == 1:
-            cp_async.arrive(section.full)
-            load.finish(section)
-        else:
-            self._pass_on(load, section)
-
-    @cute.jit
-    def _pass_on(self, load: Load, section: Section) -> None:
-        cp_async.commit()
-        cp_async.wait()
-        tma.store_fence()
+        cp_async.arrive(section.full)
         load.finish(section)
-        if threads.elect():
-            rows = smem.element(section.start, load.warp * RUN + load.first_own, ROW_BYTES)
-            for _, offset in section.panels(load.panels):
-                nbytes, barrier = load.own_keys * ROW_BYTES, cluster.peer(section.full)
-                bulk.copy(cluster.peer(rows + offset), rows + offset, nbytes, barrier=barrier)
 
 
 @dataclass(frozen=True)
@@ -245,8 +238,7 @@ def _rope_units(load: Load, section: Section, key: Int32) -> list[cute.Pointer]:
 def _widen(load: Load, section: Section) -> None:
     for first in cutlass.range(0, load.own_keys, 8, unroll=1):
         _widen_key(load, section, load.first_own + first + (threads.lane_index() >> 2))
-    if cutlass.const_expr(T.fence != 2):
-        tma.store_fence()
+    tma.store_fence()
     load.finish(section)
 
 

@@ -46,12 +46,16 @@ def _starts(stage: Stage, half: Int32) -> tuple[cute.Pointer, cute.Pointer]:
     return tail, smem.element(stage.body.start, half, _BODY_PANELS * PANEL_BYTES)
 
 
+def _multiply(sums: cute.Tensor, factors: cute.TensorSSA) -> None:
+    for i in range(cute.size(sums)):
+        sums[i] *= factors[i // 2 % 2]
+
+
 @cute.jit
 def _rescale(sums: Sums, factors: cute.TensorSSA) -> None:
     if not T.skip or cute.arch.vote_any_sync((factors[0] != 1) | (factors[1] != 1)):
         for part in cutlass.range_constexpr(2):
-            for i in cutlass.range_constexpr(cute.size(sums[part])):
-                sums[part][i] *= factors[i // 2 % 2]
+            _multiply(sums[part], factors)
 
 
 def _add_block(

@@ -4,7 +4,7 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 import cutlass.cute as cute
-from cutlass import AddressSpace, Int32, Int64
+from cutlass import AddressSpace, Int32
 
 from primitives import memory
 
@@ -12,17 +12,16 @@ from primitives import memory
 @dataclass
 class Tune:
     share: bool = True
-    forward: bool = False
-    cluster: bool = False
+    cluster: bool = True
     regs: tuple[int, int, int] = (160, 160, 32)
-    publish: int = 8
+    publish: int = 9
     ablate: bool = False
     skip: bool = False
     early: bool = True
-    prefetch: bool = True
+    prefetch: int = 1
     policy: int = 0
     fence: int = 0
-    l2: int = 256
+    l2: int = 0
     trace: int = 0
 
     def key(self) -> tuple[object, ...]:
@@ -32,8 +31,13 @@ class Tune:
 T = Tune()
 
 
-def mark(event: int, piece: Any = 0, block: Any = 0) -> None:
-    if T.trace:
+ADDRESS: list[Any] = [0, None]
+
+
+def mark(event: int, piece: Any = 0, block: Any = 0, always: bool = False) -> None:
+    if T.trace > 1 or (T.trace and always):
         when = (cute.arch.block_idx()[0] == 0) & (cute.arch.thread_idx()[0] & 127 == 0) & (piece < 3) & (block < 64)
-        at = cute.make_ptr(Int32, Int64(T.trace), AddressSpace.gmem, assumed_align=4)
-        memory.store_if(when, at + ((piece * 64 + block) * 16 + event), Int32(cute.arch.clock()))
+        at = cute.make_ptr(Int32, ADDRESS[1], AddressSpace.gmem, assumed_align=4) + ((piece * 64 + block) * 16 + event)
+        memory.store_if(when, at, Int32(cute.arch.clock()))
+        if always:
+            memory.store_if(when, at + 1, Int32(cute.arch.globaltimer()))
