@@ -1,6 +1,6 @@
 """The kernel that joins the partial results of each divided unit, in a fixed order.
 
-A thread has 8 columns of one row. `ways` lanes of a warp share those columns and take the parts in turn, so that few
+A thread has a few vectors of one row. `ways` lanes of a warp share those columns and take the parts in turn, so that few
 rows with many parts still fill the GPU.
 """
 
@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32, Int64
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 
 from cute_kernels.indexing import ceil_div, offset
+from cute_kernels.mla.hopper.tune import ADDRESS, T, stamp
 from cute_kernels.mla.partition import Partition, Split
 from cute_kernels.mla.problem import VALUE_WIDTH, Problem
 from cute_kernels.mla.results import Statistics
@@ -21,7 +22,6 @@ from primitives import View, grid, memory, threads
 
 _COLUMNS = 8
 _THREADS = 256
-_IN_FLIGHT = 8
 _MOST_WAYS = 16
 
 
@@ -38,41 +38,58 @@ class Merge:
 
 
 def launch(problem: Problem, partition: Partition, statistics: Statistics, partial: View) -> Launch:
-    ways = min(ceil_div(partition.parts_per_unit.value - 2, _IN_FLIGHT), _MOST_WAYS)
+    ways = min(ceil_div(partition.parts_per_unit.value - 2, T.merge[0]), _MOST_WAYS)
     way_bits = max(ways - 1, 0).bit_length()
     strides = tuple(map(Int64, problem.out.strides[:4]))
     merge = Merge(partition, statistics, Address(partial, 16), Address(problem.out, 16), strides, way_bits)
-    blocks = ceil_div(partition.tiles.rows * (VALUE_WIDTH // _COLUMNS) << way_bits, _THREADS)
+    blocks = ceil_div(partition.tiles.rows * (VALUE_WIDTH // _COLUMNS // T.merge[1]) << way_bits, _THREADS)
     shape = (blocks, partition.lanes.value, partition.entries)
-    return Launch(merge_attention, merge, grid=shape, block=_THREADS, dependent=True, blocks_per_sm=2)
+    return Launch(
+        merge_attention,
+        merge,
+        (T.merge, T.trace),
+        Int64(ADDRESS[0]),
+        grid=shape,
+        block=_THREADS,
+        dependent=True,
+        blocks_per_sm=T.merge[2],
+    )
 
 
 @cute.kernel
-def merge_attention(merge: Merge) -> None:
+def merge_attention(merge: Merge, tune: Constexpr, trace: Int64) -> None:
     block, lane, entry = cute.arch.block_idx()
+    ADDRESS[1] = trace
+    number = 256 + block + cute.arch.grid_dim()[0] * (lane + cute.arch.grid_dim()[1] * entry)
+    stamp(number, 0)
     partition, sharing_bits = merge.partition, 5 - merge.way_bits
     way = threads.lane_index() >> sharing_bits
     warp = block * (_THREADS // 32) + threads.warp_index()
-    vector = (warp << sharing_bits) + (threads.lane_index() & ((1 << sharing_bits) - 1))
-    row, column = vector >> 6, (vector & 63) * _COLUMNS
+    seat = (warp << sharing_bits) + (threads.lane_index() & ((1 << sharing_bits) - 1))
+    stride = VALUE_WIDTH // T.merge[1]
+    row, column = seat >> (stride // _COLUMNS).bit_length() - 1, seat * _COLUMNS & stride - 1
     grid.follow_previous()
+    stamp(number, 1)
     split = partition.split(entry)
     place, inside = partition.tiles.row(partition.tiles.corner(split.unit * partition.lanes.value + lane), row)
     if (split.count > 1) & inside:
-        sink, sums = merge.statistics.sink(place, Boolean(True)), cute.make_rmem_tensor(_COLUMNS, Float32)
+        sink = merge.statistics.sink(place, Boolean(True))
+        sums = cute.make_rmem_tensor((_COLUMNS, T.merge[1]), Float32)
         softmax = _join_parts(merge, sums, split, (lane, row, column), way)
         softmax = _join_ways(merge, sums, softmax)
-        values = (sums.load() * softmax.normaliser(sink)).to(merge.out.dtype)
         target = merge.out + cute.assume(offset(place.index, merge.out_strides) + column, divby=_COLUMNS)
-        memory.store_if(way == 0, target, values)
+        for i in cutlass.range_constexpr(T.merge[1]):
+            values = sums[None, i].load() * softmax.normaliser(sink)
+            memory.store_if(way == 0, target + i * stride, values.to(merge.out.dtype))
         merge.statistics.store(place, softmax, (way == 0) & (column == 0))
+    stamp(number, 2)
 
 
 @cute.jit
 def _join_parts(merge: Merge, sums: cute.Tensor, split: Split, at: tuple[Int32, Int32, Int32], way: Int32) -> Softmax:
     softmax = Softmax.empty()
     sums.fill(0)
-    for first in cutlass.range(way, split.count, _IN_FLIGHT << merge.way_bits, unroll=1):
+    for first in cutlass.range(way, split.count, T.merge[0] << merge.way_bits, unroll=1):
         softmax = _add_parts(merge, sums, softmax, split, at, first)
     return softmax
 
@@ -81,19 +98,21 @@ def _add_parts(
     merge: Merge, sums: cute.Tensor, softmax: Softmax, split: Split, at: tuple[Int32, Int32, Int32], first: Int32
 ) -> Softmax:
     (lane, row, column), partition, parts = at, merge.partition, []
-    for i in range(_IN_FLIGHT):
+    for i in range(T.merge[0]):
         number = first + (i << merge.way_bits)
         slot, exists = partition.slot(split.part + number, lane, number == 0), number < split.count
         place = cute.assume((slot * partition.tiles.rows + row) * VALUE_WIDTH + column, divby=_COLUMNS)
-        values = memory.load_if(exists, merge.partial + place, _COLUMNS)
-        parts.append((merge.statistics.load_partial(slot, row, exists), values))
+        starts = range(0, VALUE_WIDTH, VALUE_WIDTH // T.merge[1])
+        vectors = [memory.load_if(exists, merge.partial + place + start, _COLUMNS) for start in starts]
+        parts.append((merge.statistics.load_partial(slot, row, exists), vectors))
     softmax, factor = softmax.raised(fold(cute.arch.fmax, [part.peak for part, _ in parts]))
-    joined, total = sums.load() * factor, softmax.total
-    for part, values in parts:
+    sums.store(sums.load() * factor)
+    for part, vectors in parts:
         weight = softmax.weight(part)
-        joined, total = joined + values.to(Float32) * weight, total + weight
-    sums.store(joined)
-    return Softmax(softmax.peak, total)
+        softmax = Softmax(softmax.peak, softmax.total + weight)
+        for i, values in enumerate(vectors):
+            sums[None, i].store(sums[None, i].load() + values.to(Float32) * weight)
+    return softmax
 
 
 @cute.jit
@@ -102,7 +121,7 @@ def _join_ways(merge: Merge, sums: cute.Tensor, softmax: Softmax) -> Softmax:
         other = threads.lane_index() ^ (16 >> level)
         softmax, factor = softmax.raised(threads.shuffle(softmax.peak, other))
         softmax = Softmax(softmax.peak, softmax.total + threads.shuffle(softmax.total, other))
-        for i in cutlass.range_constexpr(_COLUMNS):
+        for i in cutlass.range_constexpr(cute.size(sums)):
             scaled = sums[i] * factor
             sums[i] = scaled + threads.shuffle(scaled, other)
     return softmax

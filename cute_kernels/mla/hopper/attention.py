@@ -24,3 +24,4 @@ class Attention:
     causal: Int32
     panels: Constexpr[int]
     sharers: Constexpr[int]
+    bodies: Constexpr[int]

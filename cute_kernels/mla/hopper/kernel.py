@@ -16,7 +16,7 @@ import cutlass.cute as cute
 from cute_kernels.mla.hopper import loaders, scorers, shared, summers
 from cute_kernels.mla.hopper.attention import Attention
 from cute_kernels.mla.hopper.sources import Gathered, Pages, Quantised, Source
-from cute_kernels.mla.hopper.tune import ADDRESS, T, mark
+from cute_kernels.mla.hopper.tune import ADDRESS, T, mark, stamp
 from cute_kernels.mla.keys import Indexed, Paged
 from cute_kernels.mla.partition import Partition
 from cute_kernels.mla.problem import Problem
@@ -38,7 +38,7 @@ def launch(problem: Problem, partition: Partition, statistics: Statistics, outpu
     scale, causal = problem.scale * LOG2_E, int(problem.causal)
     return Launch(
         hopper_attention,
-        Attention(queries, partition, statistics, outputs, scale, causal, panels, sharers),
+        Attention(queries, partition, statistics, outputs, scale, causal, panels, sharers, source.bodies),
         source,
         T.key(),
         cutlass.Int64(ADDRESS[0]),
@@ -55,8 +55,9 @@ def hopper_attention(attention: Attention, source: Source, tune: cutlass.Constex
     warp = threads.warp_index()
     ADDRESS[1] = trace
     mark(0, 2, 63, True)
+    stamp(cute.arch.block_idx()[0], 0)
     if warp == 0:
-        shared.set_up(source.fills(attention.sharers), attention.sharers)
+        shared.set_up(source.fills(attention.sharers), attention.sharers, attention.bodies)
     if warp == 1:
         if threads.elect():
             tma.prefetch_map(attention.queries)
@@ -67,6 +68,7 @@ def hopper_attention(attention: Attention, source: Source, tune: cutlass.Constex
         threads.sync()
     grid.follow_previous()
     mark(2, 2, 63, True)
+    stamp(cute.arch.block_idx()[0], 1)
     if warp < shared.WARPS:
         threads.grow_registers(T.regs[0])
         scorers.score(attention)
@@ -74,6 +76,7 @@ def hopper_attention(attention: Attention, source: Source, tune: cutlass.Constex
         threads.grow_registers(T.regs[1])
         summers.add_up(attention, (warp >> 2) - 1)
         mark(4, 2, 63, True)
+        stamp(cute.arch.block_idx()[0], 2)
     else:
         threads.shrink_registers(T.regs[2])
         loaders.load(attention, source, warp & 3)

@@ -7,7 +7,7 @@ from cutlass import Int32
 from cute_kernels.mla.hopper import shared
 from cute_kernels.mla.hopper.attention import Attention
 from cute_kernels.mla.hopper.shared import HELD, ROW_BYTES, Queued, Section, Stage
-from cute_kernels.mla.hopper.sources import Load, Quantised, Source
+from cute_kernels.mla.hopper.sources import Load, Source
 from cute_kernels.mla.hopper.tune import mark
 from cute_kernels.mla.keys import RUN
 from cute_kernels.mla.partition import Piece
@@ -18,7 +18,7 @@ from primitives import cp_async, mbarrier, threads, tma
 
 @cute.jit
 def load(attention: Attention, source: Source, warp: Int32) -> None:
-    partition, stage, queued = attention.partition, Stage.first(), Queued(Int32(0))
+    partition, stage, queued = attention.partition, Stage.first(attention.bodies), Queued(Int32(0))
     walk = partition.begin()
     mark(13)
     while partition.continues(walk):
@@ -35,35 +35,35 @@ def load(attention: Attention, source: Source, warp: Int32) -> None:
             stage.tail.wait_empty()
             stage.body.wait_empty()
             stage = stage.next()
-        stage.body.wait_empty()
+        if cutlass.const_expr(attention.bodies > shared.TAILS):
+            stage.body.wait_empty()
 
 
 @cute.jit
 def _load_piece(attention: Attention, source: Source, piece: Piece, queued: Queued, stage: Stage, warp: Int32) -> Stage:
-    """Each warp sees to `RUN` keys of every block, and reads their table entries a block ahead."""
+    """Each warp sees to `RUN` keys of every block, and reads their table entries two blocks ahead."""
     tile, first = piece.tile, piece.first * BLOCK + warp * RUN
     end = Int32(cutlass.min(piece.length, (piece.first + piece.blocks) * BLOCK))
-    entry = source.fetch(tile, first, end)
+    entry, following = source.fetch(tile, first, end), source.fetch(tile, first + BLOCK, end)
     visible = piece.length - attention.causal * (attention.partition.tiles.all_tokens - 1 - tile.token)
     if warp == 1:
         queued.put(tile, piece.slot, visible, piece.blocks)
     _load_queries(attention, source, tile, stage.body, queued, warp)
     mark(14, queued.number)
-    previous, stage = stage, stage.after_queries()
-    for block in cutlass.range(piece.blocks + source.lag, unroll=1):
+    stage = stage.after_queries()
+    source.begin(
+        Load(stage, warp, tile, first, end, visible, attention.panels, attention.sharers, (first, first)), entry
+    )
+    for block in cutlass.range(piece.blocks, unroll=1):
         position = first + block * BLOCK
-        following = source.fetch(tile, position + BLOCK, end)
+        later = source.fetch(tile, position + 2 * BLOCK, end)
         load = Load(
             stage, warp, tile, position, end, visible, attention.panels, attention.sharers, (queued.number, block)
         )
-        if cutlass.const_expr(isinstance(source, Quantised)):
-            source.overlap(load, entry, block < piece.blocks, previous, block > 0, load.at)  # type: ignore[union-attr]
-        else:
-            source.load(load, entry, following)  # type: ignore[union-attr]
+        source.load(load, entry, following, block + 1 < piece.blocks)
         mark(10, queued.number, block)
-        entry, previous = following, stage
-        stage = stage.next()
-    return previous if source.lag else stage
+        entry, following, stage = following, later, stage.next()
+    return stage
 
 
 @cute.jit

@@ -4,6 +4,7 @@ A thread has two rows, 8 apart, and 16 of the 64 scores of each. Score `i` is in
 """
 
 import math
+from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
@@ -18,7 +19,16 @@ from cute_kernels.mla.softmax import Softmax, across_lanes, fold
 from cute_kernels.mla.tiles import ROWS, SPAN
 from primitives import matrix, mbarrier, smem, threads, tma, wgmma
 
-Rows = tuple[Softmax, Softmax]
+
+@dataclass(frozen=True)
+class Row:
+    """The softmax's peak may lag behind `highest`, which is this thread's highest score so far, unscaled."""
+
+    softmax: Softmax
+    highest: Float32
+
+
+Rows = tuple[Row, Row]
 
 _BARRIER = 1
 _QUAD = (1, 2)
@@ -27,21 +37,32 @@ _STEPS = SPAN // 16
 
 @cute.jit
 def score(attention: Attention) -> None:
-    stage, queued = Stage.first(), Queued(Int32(0))
+    stage, queued = Stage.first(attention.bodies), Queued(Int32(0))
     blocks = queued.wait()
     while blocks > 0:
         queries = cute.make_rmem_tensor(HELD * SPAN // 2, attention.queries.dtype)
         _take_queries(attention, queries, stage, queued)
-        rows, stage, previous = (Softmax.empty(), Softmax.empty()), stage.after_queries(), stage
+        stage, previous, ready = stage.after_queries(), stage, Boolean(False)
+        rows = (Row(Softmax.empty(), Float32(-math.inf)), Row(Softmax.empty(), Float32(-math.inf)))
         for block in cutlass.range(blocks, unroll=1):
             scores = cute.make_rmem_tensor(BLOCK // 2, Float32)
             mark(0, queued.number, block)
-            _multiply(attention, scores, queries, stage, previous, block > 0, (queued.number, block))
-            _mask(attention, scores, stage, queued)
-            mark(4, queued.number, block)
-            rows = _weigh(attention, scores, rows, stage)
-            _signal(stage.weighed, block < blocks - 1)
+            owed = block > 0
+            if not ready:
+                if cutlass.const_expr(T.early == 1):
+                    late = ~mbarrier.test(stage.body.full, stage.body_at.parity)
+                    _signal(previous.turn, owed & late)
+                    owed = owed & ~late
+                stage.body.wait_full()
+            _multiply(attention, scores, queries, stage, previous, owed, (queued.number, block))
             stage, previous = stage.next(), stage
+            _mask(attention, scores, previous, queued)
+            mark(4, queued.number, block)
+            rows = _raise_peaks(attention, scores, rows, previous)
+            ready = mbarrier.test(stage.body.full, stage.body_at.parity)
+            rows = _weigh(attention, scores, rows, previous)
+            _signal(previous.weighed)
+        _signal(previous.turn)
         _finish(attention, rows, previous, queued)
         queued = queued.done()
         blocks = queued.wait()
@@ -91,31 +112,20 @@ def _multiply(
     def panels(start: cute.Pointer, count: int) -> cute.Tensor:
         return smem.tensor(start, queries.element_type, (ROWS, (SPAN, count)), (SPAN, (1, ROWS * SPAN)), 128)
 
-    def turn(position: int) -> None:
-        if T.publish == position:
-            _signal(previous.turn, owed & on_time)
-
-    on_time = mbarrier.test(stage.body.full, stage.body_at.parity) if T.early else Boolean(True)
-    _signal(previous.turn, owed & ~on_time)
-    stage.body.wait_full()
     mark(1, *at)
     wgmma.fence()
     if not T.ablate:
         wgmma.mma(scores, queries, panels(stage.body.start, HELD), accumulate=False)
-    turn(6)
     if attention.panels > ROPE:
         wgmma.mma(scores, panels(shared.query_panel(ROPE), 1), panels(stage.rope, 1), accumulate=not T.ablate)
     wgmma.commit()
     mark(2, *at)
     stage.tail.wait_full()
     mark(3, *at)
-    turn(7)
     wgmma.fence()
-    for i, panel in enumerate(TAIL * (not T.ablate)):
-        wgmma.mma(scores, panels(shared.query_panel(panel), 1), panels(stage.tail.start + i * PANEL_BYTES, 1))
-        turn(8 + i)
-    if T.ablate:
-        turn(T.publish)
+    if not T.ablate:
+        wgmma.mma(scores, panels(shared.query_panel(TAIL[0]), len(TAIL)), panels(stage.tail.start, len(TAIL)))
+    _signal(previous.turn, owed)
     wgmma.commit()
 
 
@@ -132,42 +142,63 @@ def _mask(attention: Attention, scores: cute.Tensor, stage: Stage, queued: Queue
             scores[i] = Float32(cutlass.select_(position < limits[i // 2 % 2], scores[i], Float32(-math.inf)))
 
 
-def _weigh(attention: Attention, scores: cute.Tensor, rows: Rows, stage: Stage) -> Rows:
-    """Write the block's weights, and the factors for the sums before it."""
-    raised, factors = [], cute.make_rmem_tensor(2, Float32)
-    for half, row in enumerate(rows):
-        peak = fold(cute.arch.fmax, [scores[i] for i in range(BLOCK // 2) if i // 2 % 2 == half])
-        row, factors[half] = row.raised(across_lanes(cute.arch.fmax, peak, _QUAD) * attention.scale)
-        raised.append(row)
+def _highest(scores: cute.Tensor, rows: Rows) -> list[Float32]:
+    halves = [[scores[i] for i in range(BLOCK // 2) if i // 2 % 2 == half] for half in range(2)]
+    return [fold(cute.arch.fmax, [row.highest, *values]) for row, values in zip(rows, halves, strict=True)]
+
+
+def _raised(attention: Attention, softmax: Softmax, highest: Float32) -> tuple[Softmax, Float32]:
+    """The whole warp: a row's softmax under its true peak, and the factor that takes its sums there."""
+    return softmax.raised(across_lanes(cute.arch.fmax, highest, _QUAD) * attention.scale)
+
+
+@cute.jit
+def _raise_peaks(attention: Attention, scores: cute.Tensor, rows: Rows, stage: Stage) -> Rows:
+    """Write the factors for the sums so far. They are 1 unless some weight of the warp would pass `2 ** _HEADROOM`."""
+    highest, upper, lower = _highest(scores, rows), rows[0].softmax, rows[1].softmax
+    factors = cute.make_rmem_tensor(2, Float32)
+    factors.fill(1)
+    over = (highest[0] * attention.scale > upper.peak + T.lazy) | (highest[1] * attention.scale > lower.peak + T.lazy)
+    if cute.arch.vote_any_sync(over):
+        upper, first = _raised(attention, upper, highest[0])
+        lower, second = _raised(attention, lower, highest[1])
+        factors[0], factors[1] = first, second
     stage.factors.store(factors.load())
+    return Row(upper, highest[0]), Row(lower, highest[1])
+
+
+def _weigh(attention: Attention, scores: cute.Tensor, rows: Rows, stage: Stage) -> Rows:
+    """Write the block's weights. The summers fence them for the tensor cores, since they have the time."""
+    softmaxes = [row.softmax for row in rows]
     # The weights replace a panel of keys, which every warp must have done with.
     threads.sync(_BARRIER, 128)
     for step in range(_STEPS):
         weights = cute.make_rmem_tensor(8, Float32)
         for half in range(2):
             places = [i for i in range(8) if i // 2 % 2 == half]
-            raised[half], values = raised[half].weigh([scores[8 * step + i] for i in places], attention.scale)
+            softmaxes[half], values = softmaxes[half].weigh([scores[8 * step + i] for i in places], attention.scale)
             for i, value in zip(places, values, strict=True):
                 weights[i] = value
         matrix.store(fragment_row(stage.rope, step), weights.load().to(attention.queries.dtype))
     if T.fence != 1:
         tma.store_fence()
     threads.sync_warp()
-    return raised[0], raised[1]
+    return Row(softmaxes[0], rows[0].highest), Row(softmaxes[1], rows[1].highest)
 
 
 def _finish(attention: Attention, rows: Rows, stage: Stage, queued: Queued) -> None:
-    """Pass on the last block with the normalisers, and store the statistics. Two lanes of a quad take each row."""
+    """Pass on the normalisers, and store the statistics. Two lanes of a quad take each row."""
     queued.queries[0].release(0, when=threads.lane_index() == 0)
-    statistics, half = attention.statistics, threads.lane_index() & 1
-    totals = [across_lanes(Float32.__add__, row.total, _QUAD) for row in rows]
-    peak, total = (Float32(cutlass.select_(half == 0, *pair)) for pair in ([row.peak for row in rows], totals))
-    softmax, row, slot = Softmax(peak, total), _row(0) + 8 * half, queued.slot
-    place, inside = attention.partition.tiles.row(queued.tile, row)
-    stage.normalisers[half] = softmax.normaliser(statistics.sink(place, inside & (slot < 0)))
+    statistics, half, numbers = attention.statistics, threads.lane_index() & 1, []
+    for row in rows:
+        softmax, factor = _raised(attention, row.softmax, row.highest)
+        numbers.append((softmax.peak, across_lanes(Float32.__add__, softmax.total, _QUAD), factor))
+    peak, total, factor = (Float32(cutlass.select_(half == 0, *pair)) for pair in zip(*numbers, strict=True))
+    softmax, number, slot = Softmax(peak, total), _row(0) + 8 * half, queued.slot
+    place, inside = attention.partition.tiles.row(queued.tile, number)
+    stage.normalisers[half] = factor * softmax.normaliser(statistics.sink(place, inside & (slot < 0)))
     threads.sync_warp()
-    _signal(stage.weighed)
-    _signal(stage.turn)
+    _signal(queued.finished)
     writes = inside & (threads.lane_index() & 2 == 0)
     statistics.store(place, softmax, writes & (slot < 0))
-    statistics.store_partial(slot, row, softmax, writes & (slot >= 0))
+    statistics.store_partial(slot, number, softmax, writes & (slot >= 0))

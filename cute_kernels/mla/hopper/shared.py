@@ -27,11 +27,21 @@ BODY, TAIL = (0, 1, 2, 3, 4, 5, ROPE), (6, 7)
 HELD = 6
 """The panels of the queries that the scorers hold in registers."""
 BODIES, TAILS = 3, 2
+"""A kernel that needs `spare` memory does with a body fewer."""
 WARPS = 4
 """Those of a warpgroup."""
 
 _QUEUED = 4
-_TAIL_RING, _WEIGHTS_RING, _QUEUE_RING, _QUERY_RING, _QUEUE, _NOTES = 64, 96, 128, 192, 256, 512
+_TAIL_RING, _WEIGHTS_RING, _QUEUE_RING, _QUERY_RING, _FINISHED, _QUEUE, _SPARE_BARRIERS, _NOTES = (
+    64,
+    96,
+    128,
+    192,
+    224,
+    256,
+    384,
+    512,
+)
 _NOTE_BYTES = 3 * 256 + 64
 _QUERIES = 3072
 _TAILS = _QUERIES + (ROPE + 1 - HELD) * PANEL_BYTES
@@ -42,6 +52,15 @@ NBYTES = _BODIES + BODIES * len(BODY) * PANEL_BYTES
 def query_panel(number: int) -> cute.Pointer:
     """A panel of the queries from `HELD` on."""
     return smem.dynamic(_QUERIES + (number - HELD) * PANEL_BYTES)
+
+
+def spare() -> cute.Pointer:
+    return smem.dynamic(NBYTES - len(BODY) * PANEL_BYTES)
+
+
+def spare_barrier(index: Int32) -> cute.Pointer:
+    """One of `2 * WARPS` barriers that take one arrival."""
+    return mbarrier.at(smem.dynamic(_SPARE_BARRIERS)) + index
 
 
 def thread_in_group() -> Int32:
@@ -65,10 +84,11 @@ class Section:
 
     cursor: Cursor
     is_body: Constexpr[bool]
+    count: Constexpr[int]
 
     @property
     def ring(self) -> Ring:
-        return Ring.at(smem.dynamic(), BODIES) if self.is_body else Ring.at(smem.dynamic(_TAIL_RING), TAILS)
+        return Ring.at(smem.dynamic(0 if self.is_body else _TAIL_RING), self.count)
 
     @property
     def full(self) -> cute.Pointer:
@@ -83,8 +103,9 @@ class Section:
         """Its panels among the first `width`, each with its byte offset from `start`."""
         return [(panel, i * PANEL_BYTES) for i, panel in enumerate(BODY if self.is_body else TAIL) if panel < width]
 
-    def next(self) -> "Section":
-        return Section(self.ring.next(self.cursor), self.is_body)
+    @property
+    def following(self) -> Cursor:
+        return self.ring.next(self.cursor)
 
     def wait_empty(self) -> None:
         self.ring.wait_empty(self.cursor)
@@ -102,24 +123,25 @@ class Section:
 class Stage:
     body_at: Cursor
     tail_at: Cursor
+    bodies: Constexpr[int]
 
     @staticmethod
-    def first() -> "Stage":
-        return Stage(Ring.start(), Ring.start())
+    def first(bodies: int) -> "Stage":
+        return Stage(Ring.start(), Ring.start(), bodies)
 
     def next(self) -> "Stage":
-        return Stage(self.body.next().cursor, self.tail.next().cursor)
+        return Stage(self.body.following, self.tail.following, self.bodies)
 
     def after_queries(self) -> "Stage":
-        return Stage(self.body.next().cursor, self.tail_at)
+        return Stage(self.body.following, self.tail_at, self.bodies)
 
     @property
     def body(self) -> Section:
-        return Section(self.body_at, True)
+        return Section(self.body_at, True, self.bodies)
 
     @property
     def tail(self) -> Section:
-        return Section(self.tail_at, False)
+        return Section(self.tail_at, False, TAILS)
 
     @property
     def sections(self) -> tuple[Section, Section]:
@@ -200,6 +222,11 @@ class Queued:
         """The ring of one stage that guards the piece's `query_panel`s."""
         return Ring.at(smem.dynamic(_QUERY_RING), 1), Cursor(Int32(0), self.number & 1)
 
+    @property
+    def finished(self) -> cute.Pointer:
+        """The barrier whose phase ends when the piece's normalisers are written. Its parity is the cursor's."""
+        return mbarrier.at(smem.dynamic(_FINISHED)) + self.cursor.stage
+
     def put(self, tile: Place, slot: Int32, visible: Int32, blocks: Int32) -> None:
         """One whole warp, whose lanes all write the same."""
         self.ring().wait_empty(self.cursor)
@@ -225,10 +252,10 @@ class Queued:
 
 
 @cute.jit
-def set_up(fills: Constexpr[int], sharers: Constexpr[int]) -> None:
+def set_up(fills: Constexpr[int], sharers: Constexpr[int], bodies: Constexpr[int]) -> None:
     """A whole warp. A section is released by the eight warps that sum, and a piece also by the four that score."""
     lane = threads.lane_index()
-    stage = Stage(Cursor(lane, Int32(0)), Cursor(lane, Int32(0)))
+    stage = Stage(Cursor(lane, Int32(0)), Cursor(lane, Int32(0)), bodies)
     for i in cutlass.range_constexpr(2):
         if lane < stage.sections[i].ring.stages:
             stage.sections[i].ring.init_stage(lane, releases=2 * WARPS * sharers, fills=fills)
@@ -239,4 +266,7 @@ def set_up(fills: Constexpr[int], sharers: Constexpr[int]) -> None:
         Queued(lane).queries[0].init_stage(0, releases=WARPS)
     if lane < _QUEUED:
         Queued.ring().init_stage(lane, releases=3 * WARPS)
+        mbarrier.init(Queued(lane).finished, WARPS)
+    if lane < 2 * WARPS:
+        mbarrier.init(spare_barrier(lane), 1)
     mbarrier.fence_init()

@@ -10,12 +10,13 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import BFloat16, Boolean, Constexpr, Float32, Int32, Int64, Uint32
 
-from cute_kernels.mla.hopper.shared import ROPE, ROW_BYTES, TAIL, WARPS, Section, Stage, swizzled
+from cute_kernels.mla.hopper import shared
+from cute_kernels.mla.hopper.shared import BODIES, ROPE, ROW_BYTES, TAIL, WARPS, Section, Stage, swizzled
 from cute_kernels.mla.hopper.tune import T, mark
 from cute_kernels.mla.keys import MISSING, NOWHERE, RUN, Indexed, Paged, Run
-from cute_kernels.mla.problem import ROPE_OFFSET, SCALE_GROUP, SCALES_OFFSET
+from cute_kernels.mla.problem import BLOCK, QUANTISED_BYTES, ROPE_OFFSET, SCALE_GROUP, SCALES_OFFSET
 from cute_kernels.mla.tiles import SPAN, Place
-from primitives import cache, cluster, cp_async, mbarrier, memory, packed, smem, threads, tma
+from primitives import bulk, cache, cluster, cp_async, mbarrier, memory, packed, smem, threads, tma
 
 Entry: TypeAlias = Int32 | Int64
 
@@ -87,7 +88,7 @@ class Pages:
     """A paged cache, through TMA."""
 
     keys: Paged
-    lag: ClassVar[int] = 0
+    bodies: ClassVar[int] = BODIES
 
     def fills(self, sharers: int) -> int:
         return WARPS
@@ -98,9 +99,14 @@ class Pages:
     def fetch(self, tile: Place, position: Int32, end: Int32) -> Entry:
         return self.keys.fetch(tile, position, end)
 
-    def load(self, load: Load, entry: Entry, following: Entry) -> None:
+    def begin(self, load: Load, entry: Entry) -> None:
+        pass
+
+    def load(self, load: Load, entry: Entry, following: Entry, more: Boolean) -> None:
         run = self.keys.run(entry, load.tile, load.position, load.end)
         load.describe(run.position(_key()), load.visible)
+        if T.prefetch == 2:
+            self._prefetch(load, run, TAIL)
         self._copy(load, run, load.stage.body)
         mark(11, load.at[0], load.at[1])
         if T.prefetch == 1:
@@ -108,9 +114,6 @@ class Pages:
         load.stage.tail.wait_empty()
         mark(12, load.at[0], load.at[1])
         self._copy(load, run, load.stage.tail)
-        if T.prefetch == 2:
-            ahead = self.keys.run(following, load.tile, load.position + 64, load.end)
-            self._prefetch(load, ahead, tuple(range(load.panels)))
 
     @cute.jit
     def _copy(self, load: Load, run: Run, section: Section) -> None:
@@ -147,12 +150,15 @@ class _OneByOne:
 class Gathered(_OneByOne):
     """16-bit keys, through `cp.async` with eight lanes to a key."""
 
-    lag: ClassVar[int] = 0
+    bodies: ClassVar[int] = BODIES
 
     def fills(self, sharers: int) -> int:
         return WARPS + 32 * WARPS
 
-    def load(self, load: Load, entry: Entry, following: Entry) -> None:
+    def begin(self, load: Load, entry: Entry) -> None:
+        pass
+
+    def load(self, load: Load, entry: Entry, following: Entry, more: Boolean) -> None:
         offsets = load.offsets(self.keys, entry)
         self._copy(load, offsets, load.stage.body)
         if T.prefetch:
@@ -178,86 +184,99 @@ class Gathered(_OneByOne):
 
 @dataclass(frozen=True)
 class Quantised(_OneByOne):
-    """fp8 keys, with four lanes to a key. Each lane copies 16 values to where half of them belong, and widens them.
+    """fp8 keys. Bulk copies bring each warp's bytes to spare memory, where it widens them with eight lanes to a key.
 
-    So the bytes on their way take neither registers nor shared memory of their own, and a block is widened while the
-    next one arrives. A key's scales wait beside the lane's last values in each section.
+    The keys come in groups of eight, each with its own barrier. Once a group is widened, the next block's is fetched.
     """
 
-    lag: ClassVar[int] = 1
+    bodies: ClassVar[int] = BODIES - 1
 
     def fills(self, sharers: int) -> int:
         return WARPS
 
     @cute.jit
-    def overlap(self, load: Load, entry: Entry, starts: Boolean, previous: Stage, ends: Boolean, at: tuple) -> None:
-        """Start copying a block if there is one, and widen the `previous` block if there is one."""
-        if starts:
-            self._copy(load, load.offsets(self.keys, entry), load.stage.body)
-        cp_async.commit()
-        mark(11, *at)
-        if ends:
-            cp_async.wait(2)
-            mark(12, *at)
-            _widen(load, previous.body)
-            mark(15, *at)
-            cp_async.wait(1)
-            _widen(load, previous.tail)
-        if starts:
-            load.stage.tail.wait_empty()
-            self._copy(load, self.keys.offset(self.keys.slot(entry, load.position + _key(), load.end)), load.stage.tail)
-        cp_async.commit()
+    def begin(self, load: Load, entry: Entry) -> None:
+        offsets = self.keys.offset(self.keys.slot(entry, load.position + _key(), load.end))
+        for group in cutlass.range(load.own_keys // _GROUP, unroll=1):
+            self._fetch(load, offsets, load.first_own + group * _GROUP)
 
     @cute.jit
-    def _copy(self, load: Load, offsets: Int64, section: Section) -> None:
-        quarter, panels = threads.lane_index() & 3, section.panels(ROPE)
-        for first in cutlass.range(0, load.own_keys, 8, unroll=1):
-            key = load.first_own + first + (threads.lane_index() >> 2)
-            (place, valid), units = _of_key(offsets, key), _units(load, section, key)
-            values, scales = self.keys.address(place, 16 * quarter), self.keys.address(place, SCALES_OFFSET)
-            for panel, offset in panels:
-                cp_async.copy(units[0] + offset, values + panel * SPAN, valid=valid, l2_fetch=T.l2)
-            cp_async.copy(units[1] + panels[-1][1], scales, valid=valid, l2_fetch=T.l2)
-            for half, unit in enumerate(_rope_units(load, section, key)):
-                rope = self.keys.address(place, 32 * quarter) + (ROPE_OFFSET + 16 * half)
-                cp_async.copy(unit, rope, valid=valid, l2_fetch=T.l2)
+    def load(self, load: Load, entry: Entry, following: Entry, more: Boolean) -> None:
+        load.offsets(self.keys, entry)
+        load.stage.tail.wait_empty()
+        mark(11, load.at[0], load.at[1])
+        for group in cutlass.range(load.own_keys // _GROUP, unroll=1):
+            first = load.first_own + group * _GROUP
+            mbarrier.wait(_arrived(load, first), load.stage.tail_at.stage, name="the barrier of a group of fp8 keys")
+            mark(12, load.at[0], load.at[1])
+            for half in cutlass.range(2, unroll=1):
+                # Keys that are four apart lie in different banks.
+                lane = threads.lane_index()
+                _widen(load, first + 2 * half + (lane >> 4) + (lane >> 1 & 4))
+            mark(15, load.at[0], load.at[1])
+            if group == load.own_keys // _GROUP - 1:
+                tma.store_fence()
+                load.finish(load.stage.body)
+                load.finish(load.stage.tail)
+            threads.sync_warp()
+            if more:
+                slot = self.keys.slot(following, load.position + BLOCK + _key(), load.end)
+                self._fetch(load, self.keys.offset(slot), first)
+
+    @cute.jit
+    def _fetch(self, load: Load, offsets: Int64, first: Int32) -> None:
+        """Start copying a group of the keys whose offsets the lanes have."""
+        lane, barrier = threads.lane_index(), _arrived(load, first)
+        own, missing = (lane >= first) & (lane < first + _GROUP), offsets & MISSING != 0
+        count = cute.arch.popc(cute.arch.vote_ballot_sync(own & ~missing))
+        if count < _GROUP:
+            if own & missing:
+                for unit in cutlass.range(QUANTISED_BYTES // 16, unroll=1):
+                    _vector(smem.element(_bytes(load, lane), unit, 16)).fill(0)
+            tma.store_fence()
+            threads.sync_warp()
+        if threads.elect():
+            mbarrier.arrive_expect(barrier, count * QUANTISED_BYTES)
+        if own & ~missing:
+            bulk.copy(
+                _bytes(load, lane), self.keys.address(offsets), QUANTISED_BYTES, barrier=barrier, policy=_policy()
+            )
+        threads.sync_warp()
 
 
-def _units(load: Load, section: Section, key: Int32) -> list[cute.Pointer]:
-    """This lane's two units of a key in the section's first panel."""
-    quarter = threads.lane_index() & 3
-    return [swizzled(section.start, load.warp * RUN + key, 2 * quarter + half) for half in range(2)]
+_GROUP = 8
 
 
-def _rope_units(load: Load, section: Section, key: Int32) -> list[cute.Pointer]:
-    offsets = [offset for panel, offset in section.panels(load.panels) if panel == ROPE]
-    return [unit + offset for offset in offsets for unit in _units(load, section, key)]
+def _bytes(load: Load, key: Int32) -> cute.Pointer:
+    return smem.element(shared.spare(), load.warp * RUN + key, QUANTISED_BYTES)
 
 
-@cute.jit
-def _widen(load: Load, section: Section) -> None:
-    for first in cutlass.range(0, load.own_keys, 8, unroll=1):
-        _widen_key(load, section, load.first_own + first + (threads.lane_index() >> 2))
-    tma.store_fence()
-    load.finish(section)
+def _arrived(load: Load, first: Int32) -> cute.Pointer:
+    """The barrier of the group from key `first` on. It has a phase for each block, so the tails' number is its parity."""
+    return shared.spare_barrier(2 * load.warp + (first >> 3))
 
 
-def _widen_key(load: Load, section: Section, key: Int32) -> None:
-    """Each panel's bytes are read before the panel before it is written, so that the two overlap."""
-    units, panels = _units(load, section, key), section.panels(ROPE)
-    ahead, scales = _vector(units[0]).load(), _vector(units[1] + panels[-1][1], Float32).load().to(BFloat16)
-    for i, (panel, offset) in enumerate(panels):
-        words, scale = ahead, scales[panel * SPAN // SCALE_GROUP]
-        if i + 1 < len(panels):
-            ahead = _vector(units[0] + panels[i + 1][1]).load()
-        for half, unit in enumerate(units):
-            values = packed.scale_e4m3([words[2 * half], words[2 * half + 1]], scale)
-            _vector(unit + offset, BFloat16).store(values)
+def _widen(load: Load, key: Int32) -> None:
+    """This lane's unit of each panel of a key."""
+    unit, start = threads.lane_index() & 7, _bytes(load, key)
+    scales = _vector(start + SCALES_OFFSET, Float32).load().to(BFloat16)
+    narrow = smem.tensor(smem.element(start, unit, 8), Int32, (2, ROPE), (1, SPAN // 4))
+    words = [narrow[None, panel].load() for panel in range(_AHEAD)]
+    for section in load.stage.sections:
+        first = swizzled(section.start, load.warp * RUN + key, unit)
+        for panel, offset in section.panels(load.panels):
+            if panel == ROPE:
+                values = _vector(smem.element(start + ROPE_OFFSET, unit, 16), BFloat16).load()
+            else:
+                if panel + _AHEAD < ROPE:
+                    words.append(narrow[None, panel + _AHEAD].load())
+                values = packed.scale_e4m3(words[panel], scales[panel * SPAN // SCALE_GROUP])
+            _vector(first + offset, BFloat16).store(values)
             if load.sharers > 1:
-                cluster.store_async(cluster.peer(unit + offset), values, cluster.peer(section.full))
-    if load.sharers > 1:
-        for unit in _rope_units(load, section, key):
-            cluster.store_async(cluster.peer(unit), _vector(unit).load(), cluster.peer(section.full))
+                cluster.store_async(cluster.peer(first + offset), values, cluster.peer(section.full))
+
+
+_AHEAD = 4
 
 
 def _vector(unit: cute.Pointer, dtype: type[cutlass.Numeric] = Int32) -> cute.Tensor:

@@ -20,7 +20,7 @@ Sums = tuple[cute.Tensor, cute.Tensor]
 
 @cute.jit
 def add_up(attention: Attention, half: Int32) -> None:
-    stage, queued = Stage.first(), Queued(Int32(0))
+    stage, queued = Stage.first(attention.bodies), Queued(Int32(0))
     blocks = queued.wait()
     while blocks > 0:
         sums = (_zeros(1), _zeros(_BODY_PANELS))
@@ -53,7 +53,7 @@ def _multiply(sums: cute.Tensor, factors: cute.TensorSSA) -> None:
 
 @cute.jit
 def _rescale(sums: Sums, factors: cute.TensorSSA) -> None:
-    if not T.skip or cute.arch.vote_any_sync((factors[0] != 1) | (factors[1] != 1)):
+    if cute.arch.vote_any_sync((factors[0] != 1) | (factors[1] != 1)):
         for part in cutlass.range_constexpr(2):
             _multiply(sums[part], factors)
 
@@ -87,6 +87,7 @@ def _add_block(
 
 def _store(attention: Attention, sums: Sums, stage: Stage, queued: Queued, half: Int32) -> None:
     """The output leaves through the panels of the values that this warpgroup has just summed, the tail's first."""
+    mbarrier.wait(queued.finished, queued.cursor.parity, name="the barrier of a piece's normalisers")
     normalisers, panels = stage.normalisers.load(), (TAIL[0] + half, half * _BODY_PANELS)
     threads.sync(_FIRST_BARRIER + half, 128)
     for sender, (part, start) in enumerate(zip(sums, _starts(stage, half), strict=True)):

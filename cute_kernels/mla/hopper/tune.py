@@ -14,13 +14,15 @@ class Tune:
     share: bool = True
     cluster: bool = True
     regs: tuple[int, int, int] = (160, 160, 32)
-    publish: int = 9
     ablate: bool = False
-    skip: bool = False
-    early: bool = True
+    lazy: int = 8
+    promote: int = 256
+    merge: tuple[int, int, int] = (4, 2, 3)
+    dry: bool = False
+    early: int = 1
     prefetch: int = 1
     policy: int = 0
-    fence: int = 0
+    fence: int = 1
     l2: int = 0
     trace: int = 0
 
@@ -32,6 +34,12 @@ T = Tune()
 
 
 ADDRESS: list[Any] = [0, None]
+
+
+def stamp(slot: Any, event: int) -> None:
+    if T.trace:
+        at = cute.make_ptr(Int32, ADDRESS[1], AddressSpace.gmem, assumed_align=4) + (3072 + 4 * slot + event)
+        memory.store_if((cute.arch.thread_idx()[0] & 255 == 128) & (slot < 4096), at, Int32(cute.arch.globaltimer()))
 
 
 def mark(event: int, piece: Any = 0, block: Any = 0, always: bool = False) -> None:
