@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from cute_kernels.gemm.architectures import HOPPER
+from cute_kernels.gemm.architectures import BLACKWELL, HOPPER
+from cute_kernels.mla.blackwell import kernel as blackwell
 from cute_kernels.mla.hopper import kernel as hopper
 from cute_kernels.mla.partition import Partition
 from cute_kernels.mla.problem import Problem
@@ -13,7 +14,7 @@ from cute_kernels.runtime.launch import Launch
 Kernel = Callable[[Problem, Partition, Statistics, Outputs], Launch]
 """Makes the launch, of `partition.grid` blocks, that leaves every piece's results where `results` says."""
 
-_KERNELS: dict[str, Kernel] = dict.fromkeys(HOPPER, hopper.launch)
+_KERNELS: dict[str, Kernel] = dict.fromkeys(HOPPER, hopper.launch) | dict.fromkeys(BLACKWELL, blackwell.launch)
 
 
 def kernel(device: Device) -> Kernel:

@@ -5,6 +5,7 @@ address outside the cache.
 """
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import cutlass
 import cutlass.cute as cute
@@ -18,6 +19,9 @@ from cute_kernels.runtime.arguments import Address
 from cute_kernels.runtime.launch import Placeholder
 from primitives import View, memory, tensor_map
 from primitives.tensor_map import TensorMap
+
+Entry: TypeAlias = Int32 | Int64
+"""What a table holds."""
 
 NOWHERE = 2**31 - 1
 """The position of a key that no query attends to."""
@@ -59,11 +63,14 @@ class Table:
     def of(view: View, limit: int) -> "Table":
         return Table(Address(view, view.itemsize), tuple(map(Int64, view.strides)), limit)
 
-    def fetch(self, tile: Place, entry: Int32, wanted: Boolean) -> Int32 | Int64:
+    def fetch(self, tile: Place, entry: Int32, wanted: Boolean) -> Entry:
         """Start reading an entry. Nothing waits for it until it is `checked`."""
-        return memory.load_if(wanted, self.start + offset((tile.batch, tile.token, entry), self.strides))[0]
+        return memory.load_if(wanted, self.address(tile, entry))[0]
 
-    def checked(self, fetched: Int32 | Int64, wanted: Boolean) -> Int32:
+    def address(self, tile: Place, entry: Int32) -> cute.Pointer:
+        return self.start + offset((tile.batch, tile.token, entry), self.strides)
+
+    def checked(self, fetched: Entry, wanted: Boolean) -> Int32:
         """The entry, or -1."""
         unsigned = Uint64 if fetched.width == 64 else Uint32
         return Int32(cutlass.select_(wanted & (unsigned(fetched) < unsigned(self.limit)), Int32(fetched), Int32(-1)))
@@ -96,10 +103,10 @@ class Paged:
         map = tensor_map.tiled(runs, (SPAN, RUN, 1, 1, 1), swizzle=128, l2_fetch=T.promote)
         return Paged(map, Table.of(problem.table, problem.pages), Divisor.of(size))
 
-    def fetch(self, tile: Place, position: Int32, length: Int32) -> Int32 | Int64:
+    def fetch(self, tile: Place, position: Int32, length: Int32) -> Entry:
         return self.table.fetch(tile, self.page_size.divmod(position)[0], position < length)
 
-    def run(self, fetched: Int32 | Int64, tile: Place, position: Int32, length: Int32) -> Run:
+    def run(self, fetched: Entry, tile: Place, position: Int32, length: Int32) -> Run:
         """The run at a position that is a multiple of `RUN`.
 
         What follows a request's last key may be NaN. So a short run's box starts before its first row, outside the
@@ -127,10 +134,10 @@ class Indexed:
         strides = tuple(Int64(stride * cache.itemsize) for stride in cache.strides[:2])
         return Indexed(start, strides, Table.of(problem.table, problem.pages * size), Divisor.of(size))
 
-    def fetch(self, tile: Place, position: Int32, length: Int32) -> Int32 | Int64:
+    def fetch(self, tile: Place, position: Int32, length: Int32) -> Entry:
         return self.table.fetch(tile, position, position < length)
 
-    def slot(self, fetched: Int32 | Int64, position: Int32, length: Int32) -> Int32:
+    def slot(self, fetched: Entry, position: Int32, length: Int32) -> Int32:
         """The slot of the key at a position, or -1."""
         return self.table.checked(fetched, position < length)
 

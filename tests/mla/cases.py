@@ -8,7 +8,7 @@ from cute_kernels import mla
 from cute_kernels.indexing import ceil_div
 from cute_kernels.testing import assert_close, attention, random_values
 
-ARCHS = ("sm_90a",)
+ARCHS = ("sm_90a", "sm_100a")
 BF16, FP16 = torch.bfloat16, torch.float16
 JUNK = (-1, 2**31 - 1, -(2**31), -2)
 
