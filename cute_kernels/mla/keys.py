@@ -4,15 +4,14 @@ A key's position is its place in the request: from 0 to the length - 1. Whatever
 address outside the cache.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Int32, Int64, Uint8, Uint32, Uint64
+from cutlass import Boolean, Constexpr, Int32, Int64, Uint8, Uint32, Uint64
 
 from cute_kernels.indexing import Divisor, offset
-from cute_kernels.mla.hopper.tune import T
 from cute_kernels.mla.problem import Problem
 from cute_kernels.mla.tiles import SPAN, Place
 from cute_kernels.runtime.arguments import Address
@@ -33,12 +32,16 @@ RUN = 16
 
 @dataclass(frozen=True)
 class Lengths:
-    """The keys of each request: `most`, unless fewer are `given`."""
+    """The keys of each request: `most`, unless fewer are `given`.
+
+    A `guess` is read while the previous kernel may still write it, and so must not stay in L1.
+    """
 
     start: cute.Pointer
     stride: Int64
     given: Boolean
     most: Int32
+    guess: Constexpr[bool] = False
 
     @staticmethod
     def of(problem: Problem) -> "Lengths":
@@ -46,18 +49,19 @@ class Lengths:
         return Lengths(Address(view, view.itemsize), view.strides[0], problem.lengths is not None, problem.capacity)
 
     def at(self, batch: Int32, wanted: Boolean | bool = True) -> Int32:
-        length = memory.load_if(self.given & wanted, self.start + Int64(batch) * self.stride)[0]
+        length = memory.load_if(self.given & wanted, self.start + Int64(batch) * self.stride, cached=not self.guess)[0]
         clamped = Int32(cutlass.min(cutlass.max(length, 0), self.most))
         return Int32(cutlass.select_(self.given, clamped, self.most))
 
 
 @dataclass(frozen=True)
 class Table:
-    """Entries from 0 to `limit - 1` name something, and all others nothing."""
+    """Entries from 0 to `limit - 1` name something, and all others nothing. `guess` is as in `Lengths`."""
 
     start: cute.Pointer
     strides: tuple[Int64, ...]
     limit: Int32
+    guess: Constexpr[bool] = False
 
     @staticmethod
     def of(view: View, limit: int) -> "Table":
@@ -65,7 +69,7 @@ class Table:
 
     def fetch(self, tile: Place, entry: Int32, wanted: Boolean) -> Entry:
         """Start reading an entry. Nothing waits for it until it is `checked`."""
-        return memory.load_if(wanted, self.address(tile, entry))[0]
+        return memory.load_if(wanted, self.address(tile, entry), cached=not self.guess)[0]
 
     def address(self, tile: Place, entry: Int32) -> cute.Pointer:
         return self.start + offset((tile.batch, tile.token, entry), self.strides)
@@ -100,8 +104,11 @@ class Paged:
     def of(problem: Problem) -> "Paged":
         (pages, size, heads, width), (page, row, head, _) = problem.cache.shape, problem.cache.strides
         runs = problem.cache.restride((pages, heads, size // RUN, RUN, width), (page, head, RUN * row, row, 1))
-        map = tensor_map.tiled(runs, (SPAN, RUN, 1, 1, 1), swizzle=128, l2_fetch=T.promote)
+        map = tensor_map.tiled(runs, (SPAN, RUN, 1, 1, 1), swizzle=128, l2_fetch=256)
         return Paged(map, Table.of(problem.table, problem.pages), Divisor.of(size))
+
+    def guessed(self) -> "Paged":
+        return replace(self, table=replace(self.table, guess=True))
 
     def fetch(self, tile: Place, position: Int32, length: Int32) -> Entry:
         return self.table.fetch(tile, self.page_size.divmod(position)[0], position < length)

@@ -1,7 +1,7 @@
 """The kernel that joins the partial results of each divided unit, in a fixed order.
 
-A thread has a few vectors of one row. `ways` lanes of a warp share those columns and take the parts in turn, so that few
-rows with many parts still fill the GPU.
+A thread has a few vectors of one row. `ways` lanes of a warp share those columns and take the parts in turn, so that
+few rows with many parts still fill the GPU.
 """
 
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ _MOST_WAYS = 16
 
 @dataclass(frozen=True)
 class Merge:
-    """There are `2 ** way_bits` ways."""
+    """There are `2 ** way_bits` ways. A thread has `vectors` vectors of each of `parts` parts in flight."""
 
     partition: Partition
     statistics: Statistics
@@ -35,14 +35,20 @@ class Merge:
     out: cute.Pointer
     out_strides: tuple[Int64, ...]
     way_bits: Int32
+    parts: Constexpr[int]
+    vectors: Constexpr[int]
 
 
 def launch(problem: Problem, partition: Partition, statistics: Statistics, partial: View) -> Launch:
-    ways = min(ceil_div(partition.parts_per_unit.value - 2, T.merge[0]), _MOST_WAYS)
+    expected = partition.parts_per_unit.value
+    parts, vectors, resident = T.merge if T.merge[0] else (8, 1, 2) if expected > 4 else (4, 2, 3)
+    ways = min(ceil_div(expected - 2, parts), _MOST_WAYS)
     way_bits = max(ways - 1, 0).bit_length()
     strides = tuple(map(Int64, problem.out.strides[:4]))
-    merge = Merge(partition, statistics, Address(partial, 16), Address(problem.out, 16), strides, way_bits)
-    blocks = ceil_div(partition.tiles.rows * (VALUE_WIDTH // _COLUMNS // T.merge[1]) << way_bits, _THREADS)
+    merge = Merge(
+        partition, statistics, Address(partial, 16), Address(problem.out, 16), strides, way_bits, parts, vectors
+    )
+    blocks = ceil_div(partition.tiles.rows * (VALUE_WIDTH // _COLUMNS // vectors) << way_bits, _THREADS)
     shape = (blocks, partition.lanes.value, partition.entries)
     return Launch(
         merge_attention,
@@ -52,7 +58,7 @@ def launch(problem: Problem, partition: Partition, statistics: Statistics, parti
         grid=shape,
         block=_THREADS,
         dependent=True,
-        blocks_per_sm=T.merge[2],
+        blocks_per_sm=resident,
     )
 
 
@@ -66,7 +72,7 @@ def merge_attention(merge: Merge, tune: Constexpr, trace: Int64) -> None:
     way = threads.lane_index() >> sharing_bits
     warp = block * (_THREADS // 32) + threads.warp_index()
     seat = (warp << sharing_bits) + (threads.lane_index() & ((1 << sharing_bits) - 1))
-    stride = VALUE_WIDTH // T.merge[1]
+    stride = VALUE_WIDTH // merge.vectors
     row, column = seat >> (stride // _COLUMNS).bit_length() - 1, seat * _COLUMNS & stride - 1
     grid.follow_previous()
     stamp(number, 1)
@@ -74,11 +80,11 @@ def merge_attention(merge: Merge, tune: Constexpr, trace: Int64) -> None:
     place, inside = partition.tiles.row(partition.tiles.corner(split.unit * partition.lanes.value + lane), row)
     if (split.count > 1) & inside:
         sink = merge.statistics.sink(place, Boolean(True))
-        sums = cute.make_rmem_tensor((_COLUMNS, T.merge[1]), Float32)
+        sums = cute.make_rmem_tensor((_COLUMNS, merge.vectors), Float32)
         softmax = _join_parts(merge, sums, split, (lane, row, column), way)
         softmax = _join_ways(merge, sums, softmax)
         target = merge.out + cute.assume(offset(place.index, merge.out_strides) + column, divby=_COLUMNS)
-        for i in cutlass.range_constexpr(T.merge[1]):
+        for i in cutlass.range_constexpr(merge.vectors):
             values = sums[None, i].load() * softmax.normaliser(sink)
             memory.store_if(way == 0, target + i * stride, values.to(merge.out.dtype))
         merge.statistics.store(place, softmax, (way == 0) & (column == 0))
@@ -89,7 +95,7 @@ def merge_attention(merge: Merge, tune: Constexpr, trace: Int64) -> None:
 def _join_parts(merge: Merge, sums: cute.Tensor, split: Split, at: tuple[Int32, Int32, Int32], way: Int32) -> Softmax:
     softmax = Softmax.empty()
     sums.fill(0)
-    for first in cutlass.range(way, split.count, T.merge[0] << merge.way_bits, unroll=1):
+    for first in cutlass.range(way, split.count, merge.parts << merge.way_bits, unroll=1):
         softmax = _add_parts(merge, sums, softmax, split, at, first)
     return softmax
 
@@ -98,11 +104,11 @@ def _add_parts(
     merge: Merge, sums: cute.Tensor, softmax: Softmax, split: Split, at: tuple[Int32, Int32, Int32], first: Int32
 ) -> Softmax:
     (lane, row, column), partition, parts = at, merge.partition, []
-    for i in range(T.merge[0]):
+    for i in range(merge.parts):
         number = first + (i << merge.way_bits)
         slot, exists = partition.slot(split.part + number, lane, number == 0), number < split.count
         place = cute.assume((slot * partition.tiles.rows + row) * VALUE_WIDTH + column, divby=_COLUMNS)
-        starts = range(0, VALUE_WIDTH, VALUE_WIDTH // T.merge[1])
+        starts = range(0, VALUE_WIDTH, VALUE_WIDTH // merge.vectors)
         vectors = [memory.load_if(exists, merge.partial + place + start, _COLUMNS) for start in starts]
         parts.append((merge.statistics.load_partial(slot, row, exists), vectors))
     softmax, factor = softmax.raised(fold(cute.arch.fmax, [part.peak for part, _ in parts]))

@@ -9,7 +9,7 @@ Every block works this out for itself at the start of the kernel, so nothing is 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cutlass
 import cutlass.cute as cute
@@ -112,6 +112,10 @@ class Partition:
         """On the host: the tiles of partial results. A part leaves two at most, at the ends of its share."""
         return 2 * self.grid if self.entries else 1
 
+    def guessed(self) -> "Partition":
+        """The same, for a walk that may start before the previous kernel ends. It writes nothing."""
+        return replace(self, lengths=replace(self.lengths, guess=True))
+
     def slot(self, part: Int32, lane: Int32, opens: Boolean) -> Int32:
         """Where a part leaves partial results: those with which a unit `opens`, or later ones."""
         return (2 * part + Int32(opens)) * self.lanes.value + lane
@@ -172,7 +176,9 @@ class Partition:
         return self.splits + cute.assume(4 * entry, divby=4)
 
     def _note(self, entry: Int32, split: Split, when: Boolean) -> None:
-        """One thread of the part writes: the first of each warpgroup that walks, and so only one may walk."""
+        """The first thread of the warpgroup that walks writes, in the part's first block."""
+        if self.lengths.guess:
+            return
         numbers = cute.make_rmem_tensor(4, Int32)
         for i, number in enumerate((split.unit, split.part, split.count, Int32(0))):
             numbers[i] = number

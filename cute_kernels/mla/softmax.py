@@ -9,11 +9,13 @@ import cutlass.cute as cute
 from cutlass import Float32
 
 LOG2_E = math.log2(math.e)
+SLACK = 8.0
+"""How far a kernel may let scaled scores pass the peak before it raises it. Weights stay far within float16."""
 
 
 @dataclass(frozen=True)
 class Softmax:
-    """`peak` is the largest scaled score so far, and `total` the sum of `2 ** (score - peak)` over this thread's."""
+    """`peak` is at or near the highest scaled score, and `total` sums `2 ** (score - peak)` over this thread's."""
 
     peak: Float32
     total: Float32
@@ -29,7 +31,7 @@ class Softmax:
         return Softmax(higher, self.total * factor), factor
 
     def weigh(self, scores: Sequence[Float32], scale: Float32) -> tuple["Softmax", list[Float32]]:
-        """Add scores that are no higher than the peak once they are scaled, and return their weights."""
+        """Add scores that are at most `SLACK` above the peak once they are scaled, and return their weights."""
         shift = -_origin(self.peak)
         weights = [exp2(cute.math.fma(score, scale, shift)) for score in scores]
         return Softmax(self.peak, self.total + fold(Float32.__add__, weights)), weights

@@ -13,18 +13,22 @@ tensor cores alternate between the scores of one block and the values of the one
 import cutlass
 import cutlass.cute as cute
 
+from cute_kernels.mla.attention import Attention
 from cute_kernels.mla.hopper import loaders, scorers, shared, summers
-from cute_kernels.mla.hopper.attention import Attention
-from cute_kernels.mla.hopper.sources import Gathered, Pages, Quantised, Source
+from cute_kernels.mla.hopper.loaders import Source
+from cute_kernels.mla.hopper.quantised import Quantised
+from cute_kernels.mla.hopper.shared import WARPS, Stage
+from cute_kernels.mla.hopper.sources import Gathered, Pages
 from cute_kernels.mla.hopper.tune import ADDRESS, T, mark, stamp
 from cute_kernels.mla.keys import Indexed, Paged
 from cute_kernels.mla.partition import Partition
 from cute_kernels.mla.problem import Problem
 from cute_kernels.mla.results import Outputs, Statistics
-from cute_kernels.mla.softmax import LOG2_E
-from cute_kernels.mla.tiles import SPAN
 from cute_kernels.runtime.launch import Launch
 from primitives import cluster, grid, threads, tma
+
+# The operands of a wgmma lie above a thread's first 24 registers and below its last two, so 128 of them take 160.
+_MATH_REGISTERS, _LOADER_REGISTERS = 160, 32
 
 
 def launch(problem: Problem, partition: Partition, statistics: Statistics, outputs: Outputs) -> Launch:
@@ -33,18 +37,17 @@ def launch(problem: Problem, partition: Partition, statistics: Statistics, outpu
         source = (Quantised if problem.quantised else Gathered)(Indexed.of(problem))
     else:
         source = Pages(Paged.of(problem))
-    sharers = 2 if partition.lanes.value % 2 == 0 and T.share and not isinstance(source, Gathered) else 1
-    queries, panels = partition.tiles.panels(problem.q), problem.q.shape[-1] // SPAN
-    scale, causal = problem.scale * LOG2_E, int(problem.causal)
+    paired = partition.lanes.value % 2 == 0
+    sharers = 2 if paired and source.shares and T.share else 1
     return Launch(
         hopper_attention,
-        Attention(queries, partition, statistics, outputs, scale, causal, panels, sharers, source.bodies),
+        Attention.of(problem, partition, statistics, outputs, sharers),
         source,
         T.key(),
         cutlass.Int64(ADDRESS[0]),
         grid=partition.grid,
         block=4 * 128,
-        cluster=2 if sharers > 1 or (T.cluster and partition.lanes.value % 2 == 0) else None,
+        cluster=2 if sharers > 1 or (T.cluster and paired and not source.shares) else None,
         shared_bytes=shared.NBYTES,
         dependent=True,
     )
@@ -57,26 +60,32 @@ def hopper_attention(attention: Attention, source: Source, tune: cutlass.Constex
     mark(0, 2, 63, True)
     stamp(cute.arch.block_idx()[0], 0)
     if warp == 0:
-        shared.set_up(source.fills(attention.sharers), attention.sharers, attention.bodies)
+        shared.set_up(source.fills, attention.sharers, source.bodies)
     if warp == 1:
         if threads.elect():
             tma.prefetch_map(attention.queries)
-            source.prefetch_map()
+            if cutlass.const_expr(isinstance(source, Pages)):
+                tma.prefetch_map(source.keys.map)  # type: ignore[union-attr]
     if cutlass.const_expr(attention.sharers > 1):
-        cluster.sync()
-    else:
-        threads.sync()
+        cluster.arrive(relaxed=True)
+    threads.sync()
+    if cutlass.const_expr(attention.sharers > 1):
+        cluster.wait()
+    if cutlass.const_expr(isinstance(source, Pages) and T.scout > 0):
+        if warp >> 2 == 2:
+            loaders.scout(attention, source, warp & 3)
     grid.follow_previous()
     mark(2, 2, 63, True)
     stamp(cute.arch.block_idx()[0], 1)
-    if warp < shared.WARPS:
-        threads.grow_registers(T.regs[0])
-        scorers.score(attention)
-    elif warp < 3 * shared.WARPS:
-        threads.grow_registers(T.regs[1])
-        summers.add_up(attention, (warp >> 2) - 1)
+    stage = Stage.first(source.bodies)
+    if warp < WARPS:
+        threads.grow_registers(_MATH_REGISTERS)
+        scorers.score(attention, stage)
+    elif warp < 3 * WARPS:
+        threads.grow_registers(_MATH_REGISTERS)
+        summers.add_up(attention, stage, (warp >> 2) - 1)
         mark(4, 2, 63, True)
         stamp(cute.arch.block_idx()[0], 2)
     else:
-        threads.shrink_registers(T.regs[2])
-        loaders.load(attention, source, warp & 3)
+        threads.shrink_registers(_LOADER_REGISTERS)
+        loaders.load(attention, source, stage, warp & 3)

@@ -1,24 +1,34 @@
 """The warpgroup that walks through the block's work, passes each piece on, and fills the stages for it."""
 
+from dataclasses import replace
+
 import cutlass
 import cutlass.cute as cute
 from cutlass import Int32
 
+from cute_kernels.mla.attention import Attention
 from cute_kernels.mla.hopper import shared
-from cute_kernels.mla.hopper.attention import Attention
-from cute_kernels.mla.hopper.shared import HELD, ROW_BYTES, Queued, Section, Stage
-from cute_kernels.mla.hopper.sources import Load, Source
-from cute_kernels.mla.hopper.tune import mark
+from cute_kernels.mla.hopper.quantised import Quantised
+from cute_kernels.mla.hopper.shared import HELD, WARPS, Section, Stage
+from cute_kernels.mla.hopper.sources import Gathered, Load, Pages
+from cute_kernels.mla.hopper.tune import T, mark
 from cute_kernels.mla.keys import RUN
+from cute_kernels.mla.messages import Queued
+from cute_kernels.mla.panels import PANEL_BYTES, ROW_BYTES
 from cute_kernels.mla.partition import Piece
 from cute_kernels.mla.problem import BLOCK
 from cute_kernels.mla.tiles import SPAN, Place
-from primitives import cp_async, mbarrier, threads, tma
+from primitives import cache, cp_async, mbarrier, smem, threads, tma
+
+Source = Pages | Gathered | Quantised
+
+_QUERY_WARPS = HELD // 2
+"""Each of them loads two panels of the queries that go to registers, and the next warp the others."""
 
 
 @cute.jit
-def load(attention: Attention, source: Source, warp: Int32) -> None:
-    partition, stage, queued = attention.partition, Stage.first(attention.bodies), Queued(Int32(0))
+def load(attention: Attention, source: Source, stage: Stage, warp: Int32) -> None:
+    partition, queued = attention.partition, Queued(Int32(0))
     walk = partition.begin()
     mark(13)
     while partition.continues(walk):
@@ -26,43 +36,59 @@ def load(attention: Attention, source: Source, warp: Int32) -> None:
         if piece.blocks > 0:
             stage = _load_piece(attention, source, piece, queued, stage, warp)
             queued = Queued(queued.number + 1)
-    if warp == 0:
-        nothing = Int32(0)
-        queued.put(Place(nothing, nothing, nothing, nothing), nothing, nothing, nothing)
+    if warp == _QUERY_WARPS:
+        queued.put_end()
     if cutlass.const_expr(attention.sharers > 1):
         # The block must outlive the other's last releases.
-        for _ in cutlass.range(shared.TAILS, unroll=1):
-            stage.tail.wait_empty()
-            stage.body.wait_empty()
+        for lap in cutlass.range_constexpr(source.bodies):
+            for section in stage.sections[: 1 + (lap < shared.TAILS)]:
+                section.wait_empty()
             stage = stage.next()
-        if cutlass.const_expr(attention.bodies > shared.TAILS):
-            stage.body.wait_empty()
+
+
+@cute.jit
+def scout(attention: Attention, source: Pages, warp: Int32) -> None:
+    """Four warps, while the previous kernel may still run: guess the block's first keys, and bring them into L2.
+
+    Memory would otherwise be idle from that kernel's last read to this one's first. A wrong guess costs only time.
+    """
+    partition, keys = attention.partition.guessed(), source.keys.guessed()
+    walk = partition.begin()
+    if partition.continues(walk):
+        piece, _ = partition.take(walk)
+        for block in cutlass.range(cutlass.min(piece.blocks, T.scout), unroll=1):
+            position = (piece.first + block) * BLOCK + warp * RUN
+            run = keys.run(keys.fetch(piece.tile, position, piece.length), piece.tile, position, piece.length)
+            if not mbarrier.test(Queued.ring().full(0), 0):
+                source.prefetch(run, range(attention.panels))
 
 
 @cute.jit
 def _load_piece(attention: Attention, source: Source, piece: Piece, queued: Queued, stage: Stage, warp: Int32) -> Stage:
     """Each warp sees to `RUN` keys of every block, and reads their table entries two blocks ahead."""
-    tile, first = piece.tile, piece.first * BLOCK + warp * RUN
-    end = Int32(cutlass.min(piece.length, (piece.first + piece.blocks) * BLOCK))
-    entry, following = source.fetch(tile, first, end), source.fetch(tile, first + BLOCK, end)
-    visible = piece.length - attention.causal * (attention.partition.tiles.all_tokens - 1 - tile.token)
-    if warp == 1:
-        queued.put(tile, piece.slot, visible, piece.blocks)
-    _load_queries(attention, source, tile, stage.body, queued, warp)
-    mark(14, queued.number)
-    stage = stage.after_queries()
-    source.begin(
-        Load(stage, warp, tile, first, end, visible, attention.panels, attention.sharers, (first, first)), entry
+    tile, first, visible = (
+        piece.tile,
+        piece.first * BLOCK + warp * RUN,
+        attention.visible(piece.length, piece.tile.token),
     )
+    end = Int32(cutlass.min(piece.length, (piece.first + piece.blocks) * BLOCK))
+    entries = (source.fetch(tile, first, end), source.fetch(tile, first + BLOCK, end))
+    if warp == _QUERY_WARPS:
+        queued.put(tile, piece.slot, visible, piece.blocks)
+    body, stage = stage.body, stage.after_queries()
+    opening = Load(stage, warp, tile, first, end, visible, piece.blocks, entries, attention.panels, attention.sharers)
+    if cutlass.const_expr(T.order2 == 1):
+        source.begin(opening)
+    _load_queries(attention, source, tile, body, queued, warp)
+    mark(14, queued.number)
+    if cutlass.const_expr(T.order2 == 0):
+        source.begin(opening)
     for block in cutlass.range(piece.blocks, unroll=1):
         position = first + block * BLOCK
-        later = source.fetch(tile, position + 2 * BLOCK, end)
-        load = Load(
-            stage, warp, tile, position, end, visible, attention.panels, attention.sharers, (queued.number, block)
-        )
-        source.load(load, entry, following, block + 1 < piece.blocks)
+        known = (*entries, source.fetch(tile, position + 2 * BLOCK, end))
+        source.load(replace(opening, stage=stage, position=position, left=piece.blocks - block, entries=known))
         mark(10, queued.number, block)
-        entry, following, stage = following, later, stage.next()
+        entries, stage = known[1:], stage.next()
     return stage
 
 
@@ -70,19 +96,22 @@ def _load_piece(attention: Attention, source: Source, piece: Piece, queued: Queu
 def _load_queries(
     attention: Attention, source: Source, tile: Place, body: Section, queued: Queued, warp: Int32
 ) -> None:
-    (ring, cursor), nbytes = queued.queries, attention.partition.tiles.rows * ROW_BYTES
+    (ring, cursor), nbytes = shared.query_ring(queued), attention.partition.tiles.rows * ROW_BYTES
+    policy = cache.EVICT_FIRST if T.stream & 1 else None
     body.wait_empty()
-    if cutlass.const_expr(source.fills(attention.sharers) > shared.WARPS):
+    if cutlass.const_expr(source.fills > WARPS):
         cp_async.arrive(body.full)
-    if warp == 0:
+    if warp < _QUERY_WARPS:
         if threads.elect():
-            mbarrier.arrive_expect(body.full, nbytes * HELD)
-            for panel, offset in body.panels(HELD):
-                tma.load(body.start + offset, attention.queries, tile.coordinates(panel * SPAN), body.full)
+            mbarrier.arrive_expect(body.full, 2 * nbytes)
+            for i in cutlass.range_constexpr(2):
+                target = smem.element(body.start, 2 * warp + i, PANEL_BYTES)
+                tma.load(target, attention.queries, tile.coordinates((2 * warp + i) * SPAN), body.full, policy=policy)
+    else:
+        mbarrier.arrive(body.full, when=threads.lane_index() == 0)
         ring.wait_empty(cursor)
         if threads.elect():
             mbarrier.arrive_expect(ring.full(0), nbytes * (attention.panels - HELD))
             for panel in cutlass.range_constexpr(HELD, attention.panels):
-                tma.load(shared.query_panel(panel), attention.queries, tile.coordinates(panel * SPAN), ring.full(0))
-    else:
-        mbarrier.arrive(body.full, when=threads.lane_index() == 0)
+                at = tile.coordinates(panel * SPAN)
+                tma.load(shared.query_panel(panel), attention.queries, at, ring.full(0), policy=policy)

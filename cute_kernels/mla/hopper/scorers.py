@@ -10,14 +10,16 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32
 
+from cute_kernels.mla.attention import Attention
 from cute_kernels.mla.hopper import shared
-from cute_kernels.mla.hopper.attention import Attention
-from cute_kernels.mla.hopper.shared import HELD, PANEL_BYTES, ROPE, TAIL, Queued, Stage, fragment_row
-from cute_kernels.mla.hopper.tune import T, mark
+from cute_kernels.mla.hopper.shared import HELD, TAIL, Stage, fragment_row
+from cute_kernels.mla.hopper.tune import mark
+from cute_kernels.mla.messages import Queued
+from cute_kernels.mla.panels import ROPE, by_rows, part
 from cute_kernels.mla.problem import BLOCK
-from cute_kernels.mla.softmax import Softmax, across_lanes, fold
-from cute_kernels.mla.tiles import ROWS, SPAN
-from primitives import matrix, mbarrier, smem, threads, tma, wgmma
+from cute_kernels.mla.softmax import SLACK, Softmax, across_lanes, fold
+from cute_kernels.mla.tiles import SPAN
+from primitives import matrix, mbarrier, threads, tma, wgmma
 
 
 @dataclass(frozen=True)
@@ -36,40 +38,48 @@ _STEPS = SPAN // 16
 
 
 @cute.jit
-def score(attention: Attention) -> None:
-    stage, queued = Stage.first(attention.bodies), Queued(Int32(0))
+def score(attention: Attention, stage: Stage) -> None:
+    queued = Queued(Int32(0))
     blocks = queued.wait()
     while blocks > 0:
         queries = cute.make_rmem_tensor(HELD * SPAN // 2, attention.queries.dtype)
         _take_queries(attention, queries, stage, queued)
-        stage, previous, ready = stage.after_queries(), stage, Boolean(False)
-        rows = (Row(Softmax.empty(), Float32(-math.inf)), Row(Softmax.empty(), Float32(-math.inf)))
-        for block in cutlass.range(blocks, unroll=1):
-            scores = cute.make_rmem_tensor(BLOCK // 2, Float32)
-            mark(0, queued.number, block)
-            owed = block > 0
-            if not ready:
-                if cutlass.const_expr(T.early == 1):
-                    late = ~mbarrier.test(stage.body.full, stage.body_at.parity)
-                    _signal(previous.turn, owed & late)
-                    owed = owed & ~late
-                stage.body.wait_full()
-            _multiply(attention, scores, queries, stage, previous, owed, (queued.number, block))
-            stage, previous = stage.next(), stage
-            _mask(attention, scores, previous, queued)
-            mark(4, queued.number, block)
-            rows = _raise_peaks(attention, scores, rows, previous)
-            ready = mbarrier.test(stage.body.full, stage.body_at.parity)
-            rows = _weigh(attention, scores, rows, previous)
-            _signal(previous.weighed)
-        _signal(previous.turn)
-        _finish(attention, rows, previous, queued)
+        stage = _score_piece(attention, queries, stage.after_queries(), queued, blocks)
         queued = queued.done()
         blocks = queued.wait()
 
 
-def _part(fragment: cute.Tensor, first: int, count: int) -> cute.Tensor:
-    return cute.make_tensor(fragment.iterator + first, cute.make_layout(count))
+@cute.jit
+def _score_piece(attention: Attention, queries: cute.Tensor, stage: Stage, queued: Queued, blocks: Int32) -> Stage:
+    """The summers' products would hold up the next block's scores, so they get their turn once those are issued, and
+    run during its softmax. If its keys are late, they get it at once.
+
+    Anything that waits for shared memory is slow during the softmax, so the keys are looked for early in it.
+    """
+    rows = (Row(Softmax.empty(), Float32(-math.inf)), Row(Softmax.empty(), Float32(-math.inf)))
+    scored, ready = stage, Boolean(False)
+    for block in cutlass.range(blocks, unroll=1):
+        scores, owed = cute.make_rmem_tensor(BLOCK // 2, Float32), block > 0
+        mark(0, queued.number, block)
+        if not ready:
+            late = ~mbarrier.test(stage.body.full, stage.body_at.parity)
+            _signal(scored.turn, owed & late)
+            owed = owed & ~late
+            stage.body.wait_full()
+        mark(1, queued.number, block)
+        _multiply(attention, scores, queries, stage)
+        _signal(scored.turn, owed)
+        wgmma.commit()
+        scored, stage = stage, stage.next()
+        _mask(attention, scores, scored, queued)
+        mark(4, queued.number, block)
+        rows = _raise_peaks(attention, scores, rows, scored)
+        ready = mbarrier.test(stage.body.full, stage.body_at.parity)
+        rows = _weigh(attention, scores, rows, scored)
+        _signal(scored.weighed)
+    _signal(scored.turn)
+    _finish(attention, rows, scored, queued)
+    return stage
 
 
 def _row(half: int) -> Int32:
@@ -86,59 +96,36 @@ def _take_queries(attention: Attention, queries: cute.Tensor, stage: Stage, queu
     stage.body.wait_full()
     for panel, offset in stage.body.panels(HELD):
         for step in range(_STEPS):
-            matrix.load(_part(queries, 8 * (_STEPS * panel + step), 8), fragment_row(stage.body.start, step) + offset)
+            matrix.load(part(queries, 8 * (_STEPS * panel + step), 8), fragment_row(stage.body.start, step) + offset)
     tma.store_fence()
     threads.sync_warp()
     stage.body.release(attention.sharers, times=2)
-    ring, cursor = queued.queries
+    ring, cursor = shared.query_ring(queued)
     ring.wait_full(cursor)
 
 
-def _multiply(
-    attention: Attention,
-    scores: cute.Tensor,
-    queries: cute.Tensor,
-    stage: Stage,
-    previous: Stage,
-    owed: Boolean,
-    at: tuple,
-) -> None:
-    """Score a block, and give the summers their turn at the `previous` one, if it is `owed`.
-
-    Their products would hold up these, so they wait until these are issued, and then run during the softmax. If the
-    keys are late, they go at once.
-    """
-
-    def panels(start: cute.Pointer, count: int) -> cute.Tensor:
-        return smem.tensor(start, queries.element_type, (ROWS, (SPAN, count)), (SPAN, (1, ROWS * SPAN)), 128)
-
-    mark(1, *at)
+def _multiply(attention: Attention, scores: cute.Tensor, queries: cute.Tensor, stage: Stage) -> None:
+    """Start scoring a block whose body is full."""
+    dtype = queries.element_type
     wgmma.fence()
-    if not T.ablate:
-        wgmma.mma(scores, queries, panels(stage.body.start, HELD), accumulate=False)
+    wgmma.mma(scores, queries, by_rows(stage.body.start, dtype, HELD), accumulate=False)
     if attention.panels > ROPE:
-        wgmma.mma(scores, panels(shared.query_panel(ROPE), 1), panels(stage.rope, 1), accumulate=not T.ablate)
+        wgmma.mma(scores, by_rows(shared.query_panel(ROPE), dtype), by_rows(stage.rope, dtype))
     wgmma.commit()
-    mark(2, *at)
     stage.tail.wait_full()
-    mark(3, *at)
     wgmma.fence()
-    if not T.ablate:
-        wgmma.mma(scores, panels(shared.query_panel(TAIL[0]), len(TAIL)), panels(stage.tail.start, len(TAIL)))
-    _signal(previous.turn, owed)
-    wgmma.commit()
+    wgmma.mma(scores, *(by_rows(start, dtype, len(TAIL)) for start in (shared.query_panel(TAIL[0]), stage.tail.start)))
 
 
 @cute.jit
 def _mask(attention: Attention, scores: cute.Tensor, stage: Stage, queued: Queued) -> None:
     """Wait for the scores, and make those of keys that a row does not attend to -inf."""
-    flags = stage.masked.load()
+    masked = stage.mask.needed()
     wgmma.wait(0, scores)
-    if (flags[0] | flags[1] | flags[2] | flags[3]) != 0:
-        heads = attention.partition.tiles.heads
-        limits = [queued.visible + attention.causal * heads.divmod(_row(half))[0] for half in range(2)]
+    if masked:
+        limits = [attention.limit(queued.visible, _row(half)) for half in range(2)]
         for i in cutlass.range_constexpr(BLOCK // 2):
-            position = stage.positions[i // 4 * 8 + 2 * (threads.lane_index() & 3) + i % 2]
+            position = stage.mask.positions[i // 4 * 8 + 2 * (threads.lane_index() & 3) + i % 2]
             scores[i] = Float32(cutlass.select_(position < limits[i // 2 % 2], scores[i], Float32(-math.inf)))
 
 
@@ -154,11 +141,11 @@ def _raised(attention: Attention, softmax: Softmax, highest: Float32) -> tuple[S
 
 @cute.jit
 def _raise_peaks(attention: Attention, scores: cute.Tensor, rows: Rows, stage: Stage) -> Rows:
-    """Write the factors for the sums so far. They are 1 unless some weight of the warp would pass `2 ** _HEADROOM`."""
+    """Write the factors for the sums so far. They are 1 unless some weight of the warp would pass `2 ** SLACK`."""
     highest, upper, lower = _highest(scores, rows), rows[0].softmax, rows[1].softmax
     factors = cute.make_rmem_tensor(2, Float32)
     factors.fill(1)
-    over = (highest[0] * attention.scale > upper.peak + T.lazy) | (highest[1] * attention.scale > lower.peak + T.lazy)
+    over = (highest[0] * attention.scale > upper.peak + SLACK) | (highest[1] * attention.scale > lower.peak + SLACK)
     if cute.arch.vote_any_sync(over):
         upper, first = _raised(attention, upper, highest[0])
         lower, second = _raised(attention, lower, highest[1])
@@ -180,15 +167,13 @@ def _weigh(attention: Attention, scores: cute.Tensor, rows: Rows, stage: Stage) 
             for i, value in zip(places, values, strict=True):
                 weights[i] = value
         matrix.store(fragment_row(stage.rope, step), weights.load().to(attention.queries.dtype))
-    if T.fence != 1:
-        tma.store_fence()
     threads.sync_warp()
     return Row(softmaxes[0], rows[0].highest), Row(softmaxes[1], rows[1].highest)
 
 
 def _finish(attention: Attention, rows: Rows, stage: Stage, queued: Queued) -> None:
     """Pass on the normalisers, and store the statistics. Two lanes of a quad take each row."""
-    queued.queries[0].release(0, when=threads.lane_index() == 0)
+    shared.query_ring(queued)[0].release(0, when=threads.lane_index() == 0)
     statistics, half, numbers = attention.statistics, threads.lane_index() & 1, []
     for row in rows:
         softmax, factor = _raised(attention, row.softmax, row.highest)
@@ -198,7 +183,7 @@ def _finish(attention: Attention, rows: Rows, stage: Stage, queued: Queued) -> N
     place, inside = attention.partition.tiles.row(queued.tile, number)
     stage.normalisers[half] = factor * softmax.normaliser(statistics.sink(place, inside & (slot < 0)))
     threads.sync_warp()
-    _signal(queued.finished)
+    _signal(shared.finished(queued))
     writes = inside & (threads.lane_index() & 2 == 0)
     statistics.store(place, softmax, writes & (slot < 0))
     statistics.store_partial(slot, number, softmax, writes & (slot >= 0))

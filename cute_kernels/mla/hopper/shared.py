@@ -1,4 +1,4 @@
-"""The block's shared memory: the stages, what the warpgroups tell each other of them, and the queue of pieces.
+"""The block's shared memory: the stages, and what the warpgroups tell each other of them.
 
 A stage is nine swizzled panels of 64 rows by 64 columns, which hold a block of keys. Once the keys are scored, their
 weights replace the last panel, and after a piece's last block its output replaces the other eight.
@@ -12,17 +12,14 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32, Numeric
+from cutlass import Constexpr, Float32, Int32
 
-from cute_kernels.mla.problem import BLOCK, VALUE_WIDTH
-from cute_kernels.mla.tiles import ROWS, SPAN, Place
+from cute_kernels.mla.messages import QUEUE_END, QUEUED, Mask, Queued
+from cute_kernels.mla.panels import PANEL_BYTES, ROPE, swizzled
+from cute_kernels.mla.tiles import ROWS
 from primitives import mbarrier, smem, threads
 from primitives.ring import Cursor, Ring
 
-ROW_BYTES = 2 * SPAN
-PANEL_BYTES = ROWS * ROW_BYTES
-ROPE = VALUE_WIDTH // SPAN
-"""The panel of a key's columns that are no part of its value."""
 BODY, TAIL = (0, 1, 2, 3, 4, 5, ROPE), (6, 7)
 HELD = 6
 """The panels of the queries that the scorers hold in registers."""
@@ -31,18 +28,11 @@ BODIES, TAILS = 3, 2
 WARPS = 4
 """Those of a warpgroup."""
 
-_QUEUED = 4
-_TAIL_RING, _WEIGHTS_RING, _QUEUE_RING, _QUERY_RING, _FINISHED, _QUEUE, _SPARE_BARRIERS, _NOTES = (
-    64,
-    96,
-    128,
-    192,
-    224,
-    256,
-    384,
-    512,
-)
-_NOTE_BYTES = 3 * 256 + 64
+# Byte offsets. The queue of pieces lies among the barriers.
+_TAIL_RING, _WEIGHTS_RING = 64, 96
+_QUERY_RING, _FINISHED, _SPARE_BARRIERS = QUEUE_END, QUEUE_END + 32, QUEUE_END + 64
+_NOTES = 512
+_NOTE_BYTES = Mask.NBYTES + 2 * 4 * ROWS
 _QUERIES = 3072
 _TAILS = _QUERIES + (ROPE + 1 - HELD) * PANEL_BYTES
 _BODIES = _TAILS + TAILS * len(TAIL) * PANEL_BYTES
@@ -52,6 +42,16 @@ NBYTES = _BODIES + BODIES * len(BODY) * PANEL_BYTES
 def query_panel(number: int) -> cute.Pointer:
     """A panel of the queries from `HELD` on."""
     return smem.dynamic(_QUERIES + (number - HELD) * PANEL_BYTES)
+
+
+def query_ring(piece: Queued) -> tuple[Ring, Cursor]:
+    """The ring of one stage that guards the `query_panel`s, and a piece's place in it."""
+    return Ring.at(smem.dynamic(_QUERY_RING), 1), Cursor(Int32(0), piece.number & 1)
+
+
+def finished(piece: Queued) -> cute.Pointer:
+    """The barrier whose phase ends when a piece's normalisers are written. Its parity is that of the piece's cursor."""
+    return mbarrier.at(smem.dynamic(_FINISHED)) + piece.cursor.stage
 
 
 def spare() -> cute.Pointer:
@@ -65,11 +65,6 @@ def spare_barrier(index: Int32) -> cute.Pointer:
 
 def thread_in_group() -> Int32:
     return cute.arch.thread_idx()[0] & 127
-
-
-def swizzled(panel: cute.Pointer, row: Int32, unit: Int32 | int) -> cute.Pointer:
-    """One of the eight 16-byte units of a panel's row."""
-    return smem.element(panel, 8 * row + (unit ^ (row & 7)), 16)
 
 
 def fragment_row(panel: cute.Pointer, step: int) -> cute.Pointer:
@@ -163,92 +158,24 @@ class Stage:
         return self.weighed + 1
 
     @property
-    def positions(self) -> cute.Tensor:
-        """From the loaders: each key's position, or `NOWHERE`."""
-        return self._note(0, Int32, BLOCK)
-
-    @property
-    def masked(self) -> cute.Tensor:
-        """From each warp of loaders: whether some query does not attend to one of its keys."""
-        return self._note(768, Int32, WARPS)
+    def mask(self) -> Mask:
+        return Mask(self._note(0))
 
     @property
     def factors(self) -> cute.Tensor:
         """From the scorers: what this thread's two rows of sums are multiplied by before this block is added."""
-        return self._note(256, Float32, 2, thread_in_group() >> 2)
+        return self._pair(Mask.NBYTES)
 
     @property
     def normalisers(self) -> cute.Tensor:
-        """From the scorers, with a piece's last block: what they are multiplied by in the end."""
-        return self._note(512, Float32, 2, thread_in_group() >> 2)
+        """From the scorers, after a piece's last block: what they are multiplied by in the end."""
+        return self._pair(Mask.NBYTES + 4 * ROWS)
 
-    def _note(self, offset: int, dtype: type[Numeric], count: int, index: Int32 | int = 0) -> cute.Tensor:
-        start = smem.element(smem.dynamic(_NOTES + offset), self.body_at.stage, _NOTE_BYTES)
-        return smem.tensor(smem.element(start, index, 4 * count), dtype, (count,), (1,))
+    def _note(self, offset: int) -> cute.Pointer:
+        return smem.element(smem.dynamic(_NOTES + offset), self.body_at.stage, _NOTE_BYTES)
 
-
-@dataclass(frozen=True)
-class Queued:
-    """The `number`-th piece of the block, as the loaders pass it on. One without blocks is the end.
-
-    It is read from shared memory at each use, since the warpgroups that read it have no registers to spare.
-    """
-
-    number: Int32
-
-    @staticmethod
-    def ring() -> Ring:
-        return Ring.at(smem.dynamic(_QUEUE_RING), _QUEUED)
-
-    @property
-    def cursor(self) -> Cursor:
-        return Cursor(self.number & (_QUEUED - 1), self.number >> (_QUEUED.bit_length() - 1) & 1)
-
-    @property
-    def tile(self) -> Place:
-        return Place(*(self._fields[i] for i in range(4)))
-
-    @property
-    def slot(self) -> Int32:
-        return self._fields[4]
-
-    @property
-    def visible(self) -> Int32:
-        """The keys that the tile's first token sees."""
-        return self._fields[5]
-
-    @property
-    def queries(self) -> tuple[Ring, Cursor]:
-        """The ring of one stage that guards the piece's `query_panel`s."""
-        return Ring.at(smem.dynamic(_QUERY_RING), 1), Cursor(Int32(0), self.number & 1)
-
-    @property
-    def finished(self) -> cute.Pointer:
-        """The barrier whose phase ends when the piece's normalisers are written. Its parity is the cursor's."""
-        return mbarrier.at(smem.dynamic(_FINISHED)) + self.cursor.stage
-
-    def put(self, tile: Place, slot: Int32, visible: Int32, blocks: Int32) -> None:
-        """One whole warp, whose lanes all write the same."""
-        self.ring().wait_empty(self.cursor)
-        for i, number in enumerate((*tile.index, slot, visible, blocks)):
-            self._fields[i] = number
-        threads.sync_warp()
-        mbarrier.arrive(self.ring().full(self.cursor.stage), when=threads.lane_index() == 0)
-
-    def wait(self) -> Int32:
-        """Whole warps: wait for the piece, and return its number of blocks."""
-        self.ring().wait_full(self.cursor)
-        return threads.shuffle(self._fields[6], 0)
-
-    def done(self) -> "Queued":
-        """Whole warps: give the entry back, and return the next."""
-        threads.sync_warp()
-        self.ring().release(self.cursor.stage, when=threads.lane_index() == 0)
-        return Queued(self.number + 1)
-
-    @property
-    def _fields(self) -> cute.Tensor:
-        return smem.tensor(smem.element(smem.dynamic(_QUEUE), self.cursor.stage, 32), Int32, (8,), (1,))
+    def _pair(self, offset: int) -> cute.Tensor:
+        return smem.tensor(smem.element(self._note(offset), thread_in_group() >> 2, 8), Float32, (2,), (1,))
 
 
 @cute.jit
@@ -263,10 +190,10 @@ def set_up(fills: Constexpr[int], sharers: Constexpr[int], bodies: Constexpr[int
         mbarrier.init(stage.weighed, WARPS)
         mbarrier.init(stage.turn, WARPS)
     if lane == 0:
-        Queued(lane).queries[0].init_stage(0, releases=WARPS)
-    if lane < _QUEUED:
+        query_ring(Queued(lane))[0].init_stage(0, releases=WARPS)
+    if lane < QUEUED:
         Queued.ring().init_stage(lane, releases=3 * WARPS)
-        mbarrier.init(Queued(lane).finished, WARPS)
+        mbarrier.init(finished(Queued(lane)), WARPS)
     if lane < 2 * WARPS:
         mbarrier.init(spare_barrier(lane), 1)
     mbarrier.fence_init()

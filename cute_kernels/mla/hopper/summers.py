@@ -4,11 +4,13 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32
 
-from cute_kernels.mla.hopper.attention import Attention
-from cute_kernels.mla.hopper.shared import PANEL_BYTES, TAIL, WARPS, Queued, Stage, fragment_row
-from cute_kernels.mla.hopper.tune import T, mark
-from cute_kernels.mla.problem import BLOCK
-from cute_kernels.mla.tiles import ROWS, SPAN
+from cute_kernels.mla.attention import Attention
+from cute_kernels.mla.hopper import shared
+from cute_kernels.mla.hopper.shared import TAIL, WARPS, Stage, fragment_row
+from cute_kernels.mla.hopper.tune import mark
+from cute_kernels.mla.messages import Queued
+from cute_kernels.mla.panels import PANEL_BYTES, by_columns, by_rows
+from cute_kernels.mla.tiles import SPAN
 from primitives import matrix, mbarrier, smem, threads, tma, wgmma
 
 _BODY_PANELS = TAIL[0] // 2
@@ -19,8 +21,8 @@ Sums = tuple[cute.Tensor, cute.Tensor]
 
 
 @cute.jit
-def add_up(attention: Attention, half: Int32) -> None:
-    stage, queued = Stage.first(attention.bodies), Queued(Int32(0))
+def add_up(attention: Attention, stage: Stage, half: Int32) -> None:
+    queued = Queued(Int32(0))
     blocks = queued.wait()
     while blocks > 0:
         sums = (_zeros(1), _zeros(_BODY_PANELS))
@@ -64,18 +66,14 @@ def _add_block(
     dtype = attention.queries.dtype
     mbarrier.wait(stage.weighed, stage.tail_at.parity, name="the barrier of a stage's weights")
     mark(5, *at)
-    if T.fence == 1:
-        tma.store_fence()
-    factors, weights = stage.factors.load(), smem.tensor(stage.rope, dtype, (ROWS, BLOCK), (BLOCK, 1), 128)
-    _rescale(sums, factors)
+    tma.store_fence()
+    _rescale(sums, stage.factors.load())
     wgmma.fence(*sums)
     mbarrier.wait(stage.turn, stage.tail_at.parity, name="the barrier of the summers' turn")
     mark(6, *at)
     wgmma.fence()
     for part, start in zip(sums, _starts(stage, half), strict=True):
-        shape = (SPAN, 2 * cute.size(part) // SPAN), BLOCK
-        if not T.ablate:
-            wgmma.mma(part, weights, smem.tensor(start, dtype, shape, ((1, BLOCK * SPAN), SPAN), 128))
+        wgmma.mma(part, by_rows(stage.rope, dtype), by_columns(start, dtype, 2 * cute.size(part) // SPAN))
         wgmma.commit()
     wgmma.wait(1)
     stage.tail.release(attention.sharers, releases)
@@ -87,7 +85,7 @@ def _add_block(
 
 def _store(attention: Attention, sums: Sums, stage: Stage, queued: Queued, half: Int32) -> None:
     """The output leaves through the panels of the values that this warpgroup has just summed, the tail's first."""
-    mbarrier.wait(queued.finished, queued.cursor.parity, name="the barrier of a piece's normalisers")
+    mbarrier.wait(shared.finished(queued), queued.cursor.parity, name="the barrier of a piece's normalisers")
     normalisers, panels = stage.normalisers.load(), (TAIL[0] + half, half * _BODY_PANELS)
     threads.sync(_FIRST_BARRIER + half, 128)
     for sender, (part, start) in enumerate(zip(sums, _starts(stage, half), strict=True)):

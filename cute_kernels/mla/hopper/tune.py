@@ -13,17 +13,13 @@ from primitives import memory
 class Tune:
     share: bool = True
     cluster: bool = True
-    regs: tuple[int, int, int] = (160, 160, 32)
-    ablate: bool = False
-    lazy: int = 8
-    promote: int = 256
-    merge: tuple[int, int, int] = (4, 2, 3)
-    dry: bool = False
-    early: int = 1
     prefetch: int = 1
     policy: int = 0
-    fence: int = 1
-    l2: int = 0
+    stream: int = 0
+    scout: int = 2
+    order: int = 1
+    order2: int = 0
+    merge: tuple[int, int, int] = (0, 0, 0)
     trace: int = 0
 
     def key(self) -> tuple[object, ...]:
