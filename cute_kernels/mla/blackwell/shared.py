@@ -33,6 +33,7 @@ ROPE_QUERIES = QUERIES + VALUE_WIDTH // 4
 
 _WEIGHED = 8
 """More than the blocks by which the softmax can be ahead of the sums."""
+
 # Byte offsets. The stages' barriers come first, and the 16 bytes below 1024 are the `Allocation`'s.
 _SCORES_RING, _SUMS_RING, _SWAPPED, _NORMALISERS, _MASKS = 96, 112, 448, 1024, 2048
 _WEIGHED_BARRIERS = QUEUE_END

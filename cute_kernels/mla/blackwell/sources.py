@@ -6,10 +6,10 @@ from typing import ClassVar, TypeAlias
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import BFloat16, Constexpr, Float32, Int32, Int64
+from cutlass import BFloat16, Constexpr, Float32, Int32
 
 from cute_kernels.mla.blackwell.shared import ROPE_BYTES, ROPE_ROW_BYTES, ROPE_SPAN, Stage, rope_unit
-from cute_kernels.mla.keys import NOWHERE, RUN, Indexed, Paged
+from cute_kernels.mla.keys import NOWHERE, RUN, Entry, Indexed, Paged
 from cute_kernels.mla.messages import lane_key
 from cute_kernels.mla.panels import PANEL_BYTES, ROPE, ROW_BYTES, part, swizzled, vector
 from cute_kernels.mla.problem import (
@@ -25,10 +25,11 @@ from cute_kernels.mla.tiles import SPAN, Place
 from primitives import bulk, cluster, mbarrier, memory, packed, smem, tensor_map, threads, tma
 from primitives.tensor_map import TensorMap
 
-Entry: TypeAlias = Int32 | Int64
 Entries: TypeAlias = Sequence[Entry]
 """What the table holds for a block of keys, and for the next two."""
 
+_PREFETCHED = 3
+"""The blocks by which indices are brought into L2 before they are read."""
 _STEP = 8
 """The quantised keys that a warp widens at a time."""
 
@@ -121,6 +122,9 @@ class _OneByOne:
     keys: Indexed
 
     def fetch(self, tile: Place, position: Int32, end: Int32) -> Entry:
+        """Every block's indices are a new line, which could take longer to come from DRAM than the block lasts."""
+        later = cutlass.min(position + lane_key() + _PREFETCHED * BLOCK, cutlass.max(end - 1, 0))
+        memory.prefetch(self.keys.table.address(tile, Int32(later)))
         return self.keys.fetch(tile, position + lane_key(), end)
 
 

@@ -1,7 +1,7 @@
 """The warpgroup that runs the softmax.
 
 Two threads, 64 apart, have the partial scores of a row. Each passes half of them to the other, and so gets the whole
-scores of 32 keys. The peak that weights are measured from follows the scores only when they pass it by `_SLACK`, so
+scores of 32 keys. The peak that weights are measured from follows the scores only when they pass it by `SLACK`, so
 the sums in tensor memory seldom have to be scaled.
 """
 
@@ -17,49 +17,54 @@ from cute_kernels.mla.blackwell.shared import SCORES, SUMS, Accumulator, Group, 
 from cute_kernels.mla.messages import Mask, Queued
 from cute_kernels.mla.panels import part, swizzled, vector
 from cute_kernels.mla.problem import BLOCK
-from cute_kernels.mla.softmax import Softmax, fold
+from cute_kernels.mla.softmax import SLACK, Softmax, fold
 from cute_kernels.mla.tiles import ROWS, SPAN
 from primitives import mbarrier, packed, smem, threads, tma, tmem
 
 _KEYS = BLOCK // 2
-_SLACK = 8.0
-"""In powers of two. Weights stay far below the largest float16."""
 _FIRST_BARRIER = 1
 
 
 @cute.jit
 def weigh(attention: Attention, memory: cute.Pointer) -> None:
-    group, lanes, half = Group(attention.sharers), shared.own_lanes(memory), own_half()
+    group, lanes = Group(attention.sharers), shared.own_lanes(memory)
     stage, queued, number = Stage.first(group), Queued(Int32(0)), Int32(0)
     blocks = queued.wait()
     while blocks > 0:
-        place, inside = attention.partition.tiles.row(queued.tile, own_row())
-        sink, limit = (
-            attention.statistics.sink(place, inside & (queued.slot < 0)),
-            attention.limit(queued.visible, own_row()),
-        )
-        softmax, highest, previous, stage = Softmax.empty(), Float32(-math.inf), stage, stage.after(group.size)
-        for block in cutlass.range(blocks, unroll=1):
-            stage.ring.wait_full(stage.cursor)
-            masked = stage.mask.needed()
-            scores = _whole_scores(lanes, Accumulator(group, SCORES, number), stage, half)
-            if masked:
-                _mask(scores, stage.mask, half, limit)
-            peak = fold(cute.arch.fmax, _floats(scores)) * attention.scale
-            highest = cute.arch.fmax(highest, cute.arch.fmax(peak, _swap(peak)))
-            rises = highest > softmax.peak + _SLACK
-            softmax, factor = softmax.raised(Float32(cutlass.select_(rises, highest, softmax.peak)))
-            softmax = _write_weights(attention, scores, softmax, stage, half)
-            if (block > 0) & Boolean(cute.arch.vote_any_sync(rises & inside)):
-                previous.wait_released()
-                _scale_sums(lanes, factor)
-            group.report(shared.weighed(number)[0])
-            previous, stage, number = stage, stage.next(), number + 1
-        softmax = _finish(softmax, highest, sink, queued)
-        attention.statistics.store(place, softmax, inside & (half == 0) & (queued.slot < 0))
-        attention.statistics.store_partial(queued.slot, own_row(), softmax, inside & (half == 0) & (queued.slot >= 0))
-        queued = queued.done()
+        stage = _weigh_piece(attention, lanes, stage.after(group.size), queued, number, blocks)
+        queued, number = queued.done(), number + blocks
         blocks = queued.wait()
+
+
+@cute.jit
+def _weigh_piece(
+    attention: Attention, lanes: cute.Pointer, stage: Stage, queued: Queued, first: Int32, blocks: Int32
+) -> Stage:
+    """`first` numbers the piece's first block of keys among all that the warpgroup weighs."""
+    group, statistics, half, row = stage.group, attention.statistics, own_half(), own_row()
+    place, inside = attention.partition.tiles.row(queued.tile, row)
+    sink, limit = statistics.sink(place, inside & (queued.slot < 0)), attention.limit(queued.visible, row)
+    softmax, highest, previous = Softmax.empty(), Float32(-math.inf), stage
+    for number in cutlass.range(first, first + blocks, unroll=1):
+        stage.ring.wait_full(stage.cursor)
+        masked = stage.mask.needed()
+        scores = _whole_scores(lanes, Accumulator(group, SCORES, number), stage, half)
+        if masked:
+            _mask(scores, stage.mask, half, limit)
+        peak = fold(cute.arch.fmax, _floats(scores)) * attention.scale
+        highest = cute.arch.fmax(highest, cute.arch.fmax(peak, _swap(peak)))
+        rises = highest > softmax.peak + SLACK
+        softmax, factor = softmax.raised(Float32(cutlass.select_(rises, highest, softmax.peak)))
+        softmax = _write_weights(attention, scores, softmax, stage, half)
+        if (number > first) & Boolean(cute.arch.vote_any_sync(rises & inside)):
+            previous.wait_released()
+            _scale_sums(lanes, factor)
+        group.report(shared.weighed(number)[0])
+        previous, stage = stage, stage.next()
+    softmax, writes = _finish(softmax, highest, sink, queued), inside & (half == 0)
+    statistics.store(place, softmax, writes & (queued.slot < 0))
+    statistics.store_partial(queued.slot, row, softmax, writes & (queued.slot >= 0))
+    return stage
 
 
 def _floats(fragment: cute.Tensor) -> list[Float32]:
@@ -126,18 +131,14 @@ def _scale_sums(lanes: cute.Pointer, factor: Float32) -> None:
     tmem.wait_store()
 
 
+@cute.jit
 def _finish(softmax: Softmax, highest: Float32, sink: Float32, queued: Queued) -> Softmax:
     """Pass the normalisers to the writers, and return the whole row's softmax under its true peak."""
     _meet()
     softmax, factor = Softmax(softmax.peak, softmax.total + _swap(softmax.total)).raised(highest)
     normalisers, written = shared.normalisers(queued)
-    _store_if(own_half() == 0, normalisers, factor * softmax.normaliser(sink))
+    if own_half() == 0:
+        normalisers[own_row()] = factor * softmax.normaliser(sink)
     threads.sync_warp()
     mbarrier.arrive(written, when=threads.lane_index() == 0)
     return softmax
-
-
-@cute.jit
-def _store_if(condition: Boolean, rows: cute.Tensor, value: Float32) -> None:
-    if condition:
-        rows[own_row()] = value
