@@ -131,6 +131,12 @@ def ordinary(s: Strand, who: Any, site: int) -> Access:
     return s.team.wave.ordering.by_warps(by, site)
 
 
+def note(s: Strand, place: Place, size: int, site: int, values: np.ndarray | None = None) -> None:
+    """List an ordinary access for the search for races between blocks."""
+    if traffic := s.team.launch.traffic:
+        traffic.note(s.team, s.lanes.index[place.who], place.buffer, place.items, size, site, values)
+
+
 def load(s: Strand, found: list[Place], size: int, dtype: Any, site: int | None) -> np.ndarray:
     """A row of `dtype` values for each thread. Without a `site`, hazards are not checked."""
     parts = []
@@ -138,6 +144,8 @@ def load(s: Strand, found: list[Place], size: int, dtype: Any, site: int | None)
         if place.is_shared and site is not None and (shadow := s.team.wave.shadow):
             with _Positions(place.who):
                 shadow.read(Cells(place.items, size), ordinary(s, place.who, site))
+        elif site is not None:
+            note(s, place, size, site)
         parts.append(place.buffer.gather(place.items, size, dtype))
     if len(found) == 1:
         return parts[0]
@@ -160,6 +168,8 @@ def _store(s: Strand, place: Place, size: int, values: np.ndarray, site: int | N
     if place.is_shared and site is not None and (shadow := s.team.wave.shadow):
         with _Positions(place.who):
             shadow.write(Cells(place.items, size), ordinary(s, place.who, site), changes)
+    elif site is not None:
+        note(s, place, size, site, values)
     place.buffer.scatter(place.items, size, values)
 
 

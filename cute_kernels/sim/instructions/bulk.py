@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -95,6 +95,8 @@ def _tensor_load(d: Decoder) -> None:
 
     def issue(origin: Origin, values: Values) -> None:
         found, box, region = boxes.find(origin, values, storing=False)
+        if region:
+            _note(origin, region, partial(box.chunks_in, region))
         for address, barrier_address in receivers.addresses(values):
             tile = tile_at(origin.team, address, box.size, _TILE_ALIGNMENT, found.swizzle)
             receive(origin, tile, barrier_address, partial(found.load, box, region))
@@ -102,8 +104,16 @@ def _tensor_load(d: Decoder) -> None:
     for_each_thread(d, boxes.slots + receivers.slots, issue)
 
 
-def _write_global(region: Region, index: np.ndarray, combine: Function | None, data: np.ndarray) -> None:
+def _note(origin: Origin, region: Region, chunks: object, data: np.ndarray | None = None) -> None:
+    if traffic := origin.team.launch.traffic:
+        traffic.note(origin.team, origin.lane, region, chunks, CHUNK, origin.site, data)
+
+
+def _write_global(
+    origin: Origin, region: Region, index: np.ndarray, combine: Function | None, data: np.ndarray
+) -> None:
     if not combine:
+        _note(origin, region, index, data)
         region.scatter(index, CHUNK, data)
         return
     # Rows that repeat, as those of a scatter may, must each see the result of the one before.
@@ -123,7 +133,7 @@ def _tensor_store(d: Decoder) -> None:
         def write(data: np.ndarray) -> None:
             if region:
                 rows = data.reshape(box.rows, box.chunks, CHUNK)[box.inside, box.columns]
-                _write_global(region, box.chunks_in(region), combine, rows)
+                _write_global(origin, region, box.chunks_in(region), combine, rows)
 
         tile = tile_at(origin.team, source.at(values[source.slot]), box.size, _TILE_ALIGNMENT, found.swizzle)
         origin.state(StoreQueue).start(origin, tile, write)
@@ -136,6 +146,11 @@ def _global_chunks(origin: Origin, pointer: Pointer, values: Values, size: int) 
     check_alignment(address, CHUNK, "the global address")
     region = origin.team.launch.memory.region(address, address + size)
     return region, (address - region.base) // CHUNK + np.arange(size // CHUNK)[None]
+
+
+def _fetcher(origin: Origin, region: Region, index: np.ndarray) -> Callable[[], np.ndarray]:
+    _note(origin, region, index)
+    return partial(region.gather, index, CHUNK, np.uint8)
 
 
 @instruction("cp.async.bulk", "cp.reduce.async.bulk")
@@ -154,11 +169,11 @@ def flat_copy(d: Decoder) -> None:
         shared = None if from_global else tile_at(team, source.at(values[source.slot]), size, CHUNK)
         if shared and not receivers:
             region, index = _global_chunks(origin, target, values, size)
-            write = partial(_write_global, region, index, combine)
+            write = partial(_write_global, origin, region, index, combine)
             origin.state(StoreQueue).start(origin, shared, lambda data: write(data[None]))
             return
         assert receivers is not None
-        fetch = shared or partial(Region.gather, *_global_chunks(origin, source, values, size), CHUNK, np.uint8)
+        fetch = shared or _fetcher(origin, *_global_chunks(origin, source, values, size))
         for address, barrier in receivers.addresses(values):
             receive(origin, tile_at(team, address, size, CHUNK), barrier, fetch, combine)
 

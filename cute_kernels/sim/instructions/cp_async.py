@@ -80,6 +80,7 @@ def _fetch(s: Strand, at: np.ndarray, lengths: np.ndarray, size: int, site: int)
     if len(whole := (lengths == size).nonzero()[0]):
         for place in access.places(s, "global", at[whole], size, site, whole):
             data[place.who] = place.buffer.gather(place.items, size, np.uint8)
+            access.note(s, place, size, site)
     for thread in ((lengths > 0) & (lengths < size)).nonzero()[0].tolist():
         start, length = int(at[thread]), int(lengths[thread])
         check_alignment(start, size, "the source address", thread)
