@@ -24,6 +24,7 @@ from cute_kernels.sim.parser import parse
 
 # The attributes in a cubin's .nv.info section.
 _FRAME_SIZE, _REGISTER_COUNT = 0x11, 0x2F
+_CELL = 'style="padding: 0.2em 0.8em; text-align: left"'
 
 
 @dataclass(frozen=True, repr=False)
@@ -108,8 +109,8 @@ class Listing:
             code["SASS by opcode"] = "\n".join(f"{count:6} {opcode}" for opcode, count in self.opcodes.most_common())
         except FileNotFoundError as error:
             code["SASS"] = str(error)
-        head = "".join(f"<th>{name}</th>" for name in facts)
-        body = "".join(f"<td>{fact}</td>" for fact in facts.values())
+        head = "".join(f"<th {_CELL}>{name}</th>" for name in facts)
+        body = "".join(f"<td {_CELL}>{fact}</td>" for fact in facts.values())
         folds = (
             f"<details><summary>{name}, {len(text.splitlines())} lines</summary>"
             f'<pre style="max-height: 30em; overflow: auto; white-space: pre">{html.escape(text)}</pre></details>'

@@ -8,18 +8,29 @@ from statistics import geometric_mean
 from cute_kernels.bench.runner import Row
 
 _TEXT, _FASTER, _SLOWER = "#747d88", "#2f81f7", "#d9730d"
-_NAMES, _AXIS, _MEANS, _TOP, _ROW, _RADIUS = 132, 270, 74, 52, 28, 3.5
+_NAMES, _AXIS, _MEANS, _TOP, _ROW, _RADIUS = 178, 255, 70, 52, 28, 3.5
 _PEERS: dict[str, Callable[[Row], float | None]] = {
     "Speed over eager torch": lambda row: row.peers.get("torch"),
     "Speed over the fastest peer": lambda row: min(row.peers.values(), default=None),
 }
+_FAMILIES = {
+    "gemm": "bf16 GEMM",
+    "typed": "fp8, int8, float32",
+    "fused": "Fused GEMM",
+    "grouped": "Grouped GEMM",
+    "chained": "Chained GEMM",
+    "scatter": "Scatter-add",
+    "conv": "Convolution",
+    "mla": "MLA attention",
+}
 
 
 def families(rows: Sequence[Row]) -> dict[str, list[Row]]:
-    """The rows by the first word of their names."""
+    """The rows by the title that goes with the first word of their names."""
     groups: dict[str, list[Row]] = {}
     for row in rows:
-        groups.setdefault(row.name.split()[0], []).append(row)
+        word = row.name.split()[0]
+        groups.setdefault(_FAMILIES.get(word, word.capitalize()), []).append(row)
     return groups
 
 
@@ -28,7 +39,7 @@ def svg(rows: Sequence[Row], setting: str) -> str:
     groups = families([row for row in rows if row.peers])
     if not groups:
         raise ValueError("no row was timed beside a peer; run the benchmark with --peers torch, or with its defaults")
-    groups["all"] = [row for group in groups.values() for row in group]
+    groups["All"] = [row for group in groups.values() for row in group]
     width, bottom = _NAMES + len(_PEERS) * (_AXIS + _MEANS), _TOP + _ROW * len(groups)
     parts = [_text(0, 14, setting, 'font-size="12"')]
     for i, (name, group) in enumerate(groups.items()):
@@ -39,7 +50,9 @@ def svg(rows: Sequence[Row], setting: str) -> str:
     for i, (title, peer) in enumerate(_PEERS.items()):
         ratios = [{row.name: time / row.ours for row in group if (time := peer(row))} for group in groups.values()]
         parts += _panel(_NAMES + i * (_AXIS + _MEANS), bottom, title, ratios)
-    note = "A dot is one case, orange if more than 1% slower. The bar and the figure are the geometric mean."
+    note = "A dot is a case, orange if over 1% slower. The bar and the figure are the geometric mean."
+    if lacking := sum("torch" not in row.peers for row in groups["All"]):
+        note += f" {lacking} have no torch time."
     parts.append(_text(0, bottom + 36, note, 'font-size="12"'))
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {bottom + 42}" width="{width}" role="img" '
@@ -49,7 +62,7 @@ def svg(rows: Sequence[Row], setting: str) -> str:
 
 
 def _panel(left: float, bottom: float, title: str, groups: Sequence[dict[str, float]]) -> list[str]:
-    """The last group is that of all rows, of which only the mean is drawn."""
+    """The last group is that of all rows, of which only the mean is drawn. The slowest dots lie on top."""
     every = [1.0, *groups[-1].values()]
     low, high = math.log2(min(every)) - 0.15, math.log2(max(every)) + 0.15
 
@@ -65,7 +78,7 @@ def _panel(left: float, bottom: float, title: str, groups: Sequence[dict[str, fl
         if not ratios:
             continue
         y, mean = _TOP + _ROW * (i + 0.5), geometric_mean(ratios.values())
-        dots = sorted(ratios.items(), key=lambda item: item[1]) if i < len(groups) - 1 else []
+        dots = sorted(ratios.items(), key=lambda item: -item[1]) if i < len(groups) - 1 else []
         for (name, ratio), shift in zip(dots, _spread([x(ratio) for _, ratio in dots]), strict=True):
             style = f'r="{_RADIUS}" fill="{_SLOWER if ratio < 0.99 else _FASTER}" opacity=".8"'
             tip = f"<title>{html.escape(name)}: {ratio:.2f}×</title>"
@@ -76,10 +89,10 @@ def _panel(left: float, bottom: float, title: str, groups: Sequence[dict[str, fl
 
 
 def _spread(places: Sequence[float]) -> list[float]:
-    """How far up or down to move each dot, in order from the left, so that few of them hide one another."""
-    latest, shifts = dict.fromkeys((0, -4.5, 4.5, -9, 9), -math.inf), []
+    """How far up or down to move each dot, in order from the right, so that few of them hide one another."""
+    latest, shifts = dict.fromkeys((0, -4.5, 4.5, -9, 9), math.inf), []
     for place in places:
-        shifts.append(min(latest, key=lambda shift: max(latest[shift], place - 2 * _RADIUS)))
+        shifts.append(max(latest, key=lambda shift: min(latest[shift], place + 2 * _RADIUS)))
         latest[shifts[-1]] = place
     return shifts
 

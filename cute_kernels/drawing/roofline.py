@@ -24,7 +24,7 @@ def draw(results: Results) -> Picture:
     if not panels:
         raise ValueError("no row has its operations and bytes; run `bench --json` again")
     widths = [430 if paint is _arithmetic else 260 for paint, _ in panels]
-    figure = new_figure(max(sum(widths), 430), 320)
+    figure = new_figure(max(sum(widths), 430), 350)
     figure.set_layout_engine("constrained")
     figure.suptitle(results.setting, x=0.01, ha="left", size=11, weight="bold", color=INK)
     styles = {name: (_COLORS[i % 7], _SHAPES[i // 7 % 3]) for i, name in enumerate(families(results.rows))}
@@ -36,6 +36,7 @@ def draw(results: Results) -> Picture:
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_minor_formatter("")
         axes.tick_params(which="both", labelsize=8, colors=FAINT)
+        axes.set_facecolor("white")
         axes.grid(color=RULE, linewidth=0.4)
         axes.spines[["top", "right"]].set_visible(False)
         axes.spines[["left", "bottom"]].set_color(RULE)
@@ -74,4 +75,5 @@ def _points(axes: Any, rows: Sequence[Row], place: Place, styles: dict[str, tupl
         xs, ys = zip(*(place(row, row.ours) for row in group), strict=True)
         axes.plot(xs, ys, shape, color=color, markersize=4.5, markeredgewidth=0, label=name, zorder=3)
     axes.plot([], [], "o", color=FAINT, markerfacecolor="white", markersize=3.5, label="eager torch")
-    axes.legend(fontsize=7.5, framealpha=0.9, edgecolor="none", labelcolor=INK)
+    below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.14), "ncols": 4 if rows[0].flops else 3}
+    axes.legend(fontsize=7.5, frameon=False, labelcolor=INK, handletextpad=0.3, columnspacing=1, **below)

@@ -71,7 +71,7 @@ class Timeline(Drawable):
 
 
 class History:
-    """A wave's events. An instruction that a warp repeats, or a wait that it goes on with, is one event."""
+    """A wave's events. A run of multiplies, tensor-memory accesses or arrivals is one event, and so is a long wait."""
 
     def __init__(self) -> None:
         self.events: deque[Event] = deque(maxlen=KEPT_EVENTS)
@@ -81,6 +81,8 @@ class History:
     def note(self, action: Action, warps: Iterable[int] = (), barrier: tuple[int, int] | None = None) -> None:
         event = Event(action, tuple(warps), barrier)
         if action in (Action.WAIT, Action.MULTIPLY, Action.TENSOR_MEMORY) and self._latest.get(event.warps) == event:
+            return
+        if action is Action.ARRIVE and self.events and self.events[-1] == event:
             return
         self._latest[event.warps] = event
         self.events.append(event)

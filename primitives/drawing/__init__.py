@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
+_OWN_STYLE = {"facecolor": "auto", "dpi": "figure", "transparent": False}
+"""A user's matplotlib style would otherwise put dark text on a dark sheet."""
+
 
 @dataclass(frozen=True)
 class Picture:
@@ -15,11 +18,11 @@ class Picture:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write it in the format that the suffix names, such as .png, .svg or .pdf."""
-        self.figure.savefig(path)
+        self.figure.savefig(path, **_OWN_STYLE)
 
     def _repr_png_(self) -> bytes:
         file = io.BytesIO()
-        self.figure.savefig(file, format="png")
+        self.figure.savefig(file, format="png", **_OWN_STYLE)
         return file.getvalue()
 
 

@@ -83,7 +83,7 @@ class Canvas:
     ) -> None:
         """One line whose middle is at height `y`."""
         style: dict[str, Any] = {"size": size, "color": color, "weight": "bold" if bold else "normal", "ha": align}
-        self._axes.text(x, y + 0.36 * size, text, family=_FONT.get_family(), parse_math=False, **style)
+        self._axes.text(x, y + 0.36 * size, text, family=_FONT.get_family(), parse_math=False, usetex=False, **style)
         width = text_width(text, size) * (1.16 if bold else 1.02)
         left = x - width * {"left": 0, "center": 0.5, "right": 1}[align]
         self._cover(left, left + width, y + size / 2)

@@ -35,7 +35,7 @@ def test_a_listing_has_the_code_and_what_it_takes(example):
     assert "wgmma.mma_async" in example.ptx
     assert sum(count for opcode, count in example.opcodes.items() if opcode.startswith("HGMMA.64x256x16")) >= 4
     assert 128 < max(map(int, re.findall(r"\bR(\d+)", example.sass))) < example.registers <= 255
-    assert all(part in example._repr_html_() for part in (f"<td>{example.registers}</td>", "HGMMA", "wgmma.fence"))
+    assert all(part in example._repr_html_() for part in (f">{example.registers}</td>", "HGMMA", "wgmma.fence"))
 
 
 @pytest.mark.backends(simulated=False)

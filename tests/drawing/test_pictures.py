@@ -7,6 +7,7 @@ from pathlib import Path
 import cutlass
 import pytest
 import torch
+from matplotlib import style
 
 from primitives import layouts, tensor_map
 from primitives.drawing.canvas import BLUE, LIGHT_BLUE, LIGHT_ORANGE
@@ -47,6 +48,12 @@ def test_a_copy_shows_how_much_of_it_is_outside():
     map = tensor_map.tiled(torch.zeros(20, 24), (16, 16))
     assert [outside(map.draw(at)) for at in [(0, 0), (16, 12), (-16, 0)]] == pytest.approx([0, 0.75, 1], abs=0.02)
     assert [outside(PADDED.draw(offsets=tap)) for tap in [(1, 1), (0, 0)]] == pytest.approx([0, 10 / 30], abs=0.03)
+
+
+def test_a_users_style_changes_nothing():
+    plain = pixels(layouts.ldmatrix(1))
+    with style.context(["dark_background", {"savefig.dpi": 30}]):
+        assert (pixels(layouts.ldmatrix(1)) == plain).all()
 
 
 def test_a_thread_is_picked_out():

@@ -44,8 +44,8 @@ def test_the_chart_has_each_ratio_and_each_familys_mean(saved, chart):
     ticks = {text.text: float(text.get("x")) for text in root.findall("{*}text")[::-1] if text.get("text-anchor")}
     assert dots == {"gemm a: 2.00×": ticks["2×"], "gemm <b>: 8.00×": ticks["8×"]}
     assert [dot[0].text for dot in root.findall("{*}circle")[2:]] == [
-        "gemm <b>: 0.50×",
         "gemm a: 2.00×",
+        "gemm <b>: 0.50×",
         "mla x: 2.00×",
     ]
     means = [text.text for text in root.findall("{*}text") if text.get("text-anchor") == "end"]
@@ -61,7 +61,7 @@ def test_the_roofline_puts_each_row_at_its_rate(saved, chart):
     path = saved("1.json", [row("gemm a", 2, flops=10**9, torch=4), row("permute b", 0.5)])
     picture = Results.load(path).draw()
     points = [{line.get_label(): line.get_xydata().tolist() for line in axes.lines} for axes in picture.figure.axes]
-    assert (points[0]["gemm"], points[1]["permute"]) == ([[1000, 500]], [[1, 2]])
+    assert (points[0]["bf16 GEMM"], points[1]["Permute"]) == ([[1000, 500]], [[1, 2]])
     assert "826 TFLOP/s, 3.02 TB/s" in words(picture)
     unknown = saved("2.json", [row("gemm a", 2, flops=10**9)], gpu="Another card")
     assert chart(unknown, "--roofline", output="roof.png").read_bytes().startswith(b"\x89PNG")
