@@ -37,7 +37,10 @@ class Convolve(Protocol):
     ) -> Tensor: ...
 
 
-def _over_axes(rank: int) -> Convolve:
+def _over(axes: str) -> Convolve:
+    """The axes are letters, since torch.compile would make a symbol of a number."""
+    name = f"ck.conv{len(axes)}d"
+
     def convolve(
         x: Tensor,
         weight: Tensor,
@@ -58,6 +61,7 @@ def _over_axes(rank: int) -> Convolve:
         function that `ck.trace_activation` takes. The same call gives the same bits every time. It follows autocast,
         and has no backward pass.
         """
+        rank = len(axes)
         if groups != 1:
             raise ValueError(f"groups is {groups!r}, and grouped convolution is not supported; pass 1, or use torch")
         if activation is not None and callable(activation):
@@ -66,16 +70,16 @@ def _over_axes(rank: int) -> Convolve:
             x, weight = _autocast(x, rank), _autocast(weight, rank)
         if not is_compiling():
             return _eager(rank, x, weight, bias, stride, padding, dilation, activation, residual)
-        refuse_gradients(f"ck.conv{rank}d", x=x, weight=weight, bias=bias, residual=residual)
+        refuse_gradients(name, x=x, weight=weight, bias=bias, residual=residual)
         check_name(activation)
         strides, dilations = per_axis("stride", stride, rank, 1), per_axis("dilation", dilation, rank, 1)
         return _operator(x, weight, bias, strides, explicit_padding(padding, rank), dilations, activation, residual)
 
-    convolve.__name__ = convolve.__qualname__ = f"conv{rank}d"
+    convolve.__name__ = convolve.__qualname__ = name.removeprefix("ck.")
     return convolve
 
 
-conv1d, conv2d, conv3d = map(_over_axes, (1, 2, 3))
+conv1d, conv2d, conv3d = map(_over, ("w", "hw", "dhw"))
 
 
 def _autocast(tensor: Tensor, rank: int) -> Tensor:

@@ -78,7 +78,8 @@ def estimates(conv: Convolution, device: Device) -> list[tuple[float, Route]]:
 
 
 def _megabytes(view: View) -> float:
-    return 1e-6 * math.prod(view.shape) * view.itemsize
+    """With the channels rounded up to a chunk, as they are in a repack."""
+    return 1e-6 * math.prod(view.shape[:-1]) * round_up(view.shape[-1], CHUNK) * view.itemsize
 
 
 def _repacks(conv: Convolution, packed: Convolution, route: Route) -> float:
@@ -129,7 +130,8 @@ def _best(conv: Convolution, problem: Problem, method: Method, sm_count: int) ->
         waves = np.ceil(configs.blocks(shape) * splits / configs.capacity)
         spans = np.ceil(shape.k / (configs.depth * configs.cluster_split * splits)) * configs.depth / SPAN
         pixels, sharers = np.where(configs.swap, (configs.cols, configs.down), (configs.rows, configs.across))
-        times = np.where(sharers > 1, np.inf, smooth_max(3, times, _START + waves * (spans + 1) * pixels * _GATHERED_ROW))
+        copying = _START + waves * (spans + 1) * pixels * _GATHERED_ROW
+        times = np.where(sharers > 1, np.inf, smooth_max(3, times, copying))
     best = int(times.argmin())
     return times[best], menu.config(best, int(splits[best]), shape)
 

@@ -13,6 +13,7 @@ from cutlass import Boolean, Constexpr, Int16, Int32, Int64, Uint32
 
 from cute_kernels.conv.geometry import CHUNK, Axis
 from cute_kernels.gemm.problem import moves_in_runs
+from cute_kernels.gemm.shapes import MAX_SIZE
 from cute_kernels.indexing import Divisor, ceil_div, offset, unravel
 from cute_kernels.movement.move import at
 from cute_kernels.runtime.arguments import Address
@@ -28,7 +29,7 @@ _RANK = 3
 class Window:
     """The source, with the byte strides of its images, three axes and channels, and the folded axes' geometry.
 
-    It is read in aligned runs of `run` channels.
+    It is read in aligned runs of `run` channels. Of the `depth` folded channels, each `group` starts a new chunk.
     """
 
     start: cute.Pointer
@@ -39,13 +40,18 @@ class Window:
     before: tuple[Int32, ...]
     digits: tuple[Divisor, ...]
     depth: Int32
+    group: Int32
+    group_chunks: Divisor
     run: Constexpr[int]
 
-    def element(self, k: Int32) -> tuple[list[Int32], Int64, Boolean]:
-        """For a folded channel: its move along each folded axis and in memory, and whether it exists."""
+    def element(self, chunk: Int32, index: int) -> tuple[list[Int32], Int64, Boolean]:
+        """For an element of a chunk: its move along each folded axis and in memory, and whether it exists."""
+        group, chunk = self.group_chunks.divmod(chunk)
+        k = group * self.group + chunk * CHUNK + index
         *taps, channel = unravel(k, self.digits)
         moves = [tap * gap - before for tap, gap, before in zip(taps, self.dilations, self.before, strict=True)]
-        return moves, offset((*moves, channel), self.pitches[-len(moves) - 1 :]), k < self.depth
+        exists = (k < self.depth) & (chunk * CHUNK + index < self.group)
+        return moves, offset((*moves, channel), self.pitches[-len(moves) - 1 :]), exists
 
     def read(self, pixel: tuple[Int32, ...], elements: list[tuple[list[Int32], Int64, Boolean]]) -> cute.TensorSSA:
         place = [index * stride for index, stride in zip(pixel[-len(self.sizes) :], self.strides, strict=True)]
@@ -75,7 +81,7 @@ class Rows:
 @cute.kernel
 def fold_taps(source: Window, target: Rows) -> None:
     first, chunk = target.chunks.divmod(cute.arch.block_idx()[0] * _THREADS + cute.arch.thread_idx()[0])
-    elements = [source.element(chunk * CHUNK + i) for i in range(0, CHUNK, source.run)]
+    elements = [source.element(chunk, i) for i in range(0, CHUNK, source.run)]
     rows = [first + i * target.gap for i in range(_PIXELS_PER_THREAD)]
     grid.follow_previous()
     values = [source.read(unravel(cutlass.min(row, target.count - 1), target.sizes), elements) for row in rows]
@@ -90,13 +96,13 @@ def folded_shape(shape: tuple[int, ...], axes: Sequence[Axis]) -> tuple[int, ...
     return (*shape[: -len(axes) - 1], *(axis.outputs for axis in axes), channels)
 
 
-def launch(source: View, axes: Sequence[Axis], target: View) -> Launch:
-    """`target` has the `folded_shape`, and is contiguous once its channels are rounded up to a chunk."""
-    axes = axes or [Axis(source.shape[-2])]
+def launch(source: View, axes: Sequence[Axis], target: View, group: int | None = None) -> Launch:
+    """`target` has the `folded_shape`, or more channels, and is contiguous once they are rounded up to a chunk."""
+    axes, depth = axes or [Axis(source.shape[-2])], folded_shape(source.shape, axes)[-1]
     missing, run = _RANK + 2 - len(source.shape), CHUNK if moves_in_runs(source, CHUNK) else 1
     count, chunks = math.prod(target.shape[:-1]), ceil_div(target.shape[-1], CHUNK)
     gap = ceil_div(count, _PIXELS_PER_THREAD)
-    if gap * chunks > 2**31 - _THREADS:
+    if max(count, gap * chunks) > MAX_SIZE:
         raise ValueError(f"x would be repacked to shape {target.shape}, which is too large; split the batch")
     sizes, taps, strides, dilations, before, _ = zip(*axes, strict=True)
     pitches = tuple(2 * stride * (size > 1) for size, stride in zip(source.shape, source.strides, strict=True))
@@ -108,7 +114,9 @@ def launch(source: View, axes: Sequence[Axis], target: View) -> Launch:
         dilations,
         before,
         tuple(map(Divisor.of, (*taps[1:], source.shape[-1]))),
-        target.shape[-1],
+        depth,
+        group or depth,
+        Divisor.of(ceil_div(group or depth, CHUNK)),
         run,
     )
     counts = tuple(map(Divisor.of, ((1,) * missing + target.shape)[1:-1]))

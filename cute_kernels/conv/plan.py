@@ -41,8 +41,8 @@ def follow(conv: Convolution, route: Route, device: Device) -> Planner:
             planner.copies += copies.copy(conv.x, packed.x, device)
     if _is_new(planner, packed.weight, conv.weight):
         if folded or conv.channels % CHUNK:
-            whole = [Axis(axis.taps, axis.taps) for axis in folded]
-            planner.copies.append(fold.launch(conv.weight, whole, packed.weight))
+            whole = [Axis(axis.taps, axis.taps) for axis in (conv.axes if route.method == "gather" else folded)]
+            planner.copies.append(fold.launch(conv.weight, whole, packed.weight, packed.channels))
         else:
             planner.copies += copies.copy(conv.weight, packed.weight, device)
     if conv.residual and packed.residual and _is_new(planner, packed.residual, conv.residual):

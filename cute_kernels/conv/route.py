@@ -13,6 +13,7 @@ from cute_kernels.conv.im2col import has_im2col, spanned_depth
 from cute_kernels.conv.patches import has_patches
 from cute_kernels.gemm.architectures import BLACKWELL, HOPPER
 from cute_kernels.gemm.config import GemmConfig
+from cute_kernels.gemm.operand import SPAN
 from cute_kernels.gemm.problem import Problem, tma_can_load
 from cute_kernels.indexing import round_up
 from cute_kernels.runtime.device import Device
@@ -60,13 +61,11 @@ _TAKES = {"product": _is_product, "im2col": has_im2col, "gather": can_gather, "p
 def repacked(conv: Convolution, route: Route) -> Convolution:
     """The convolution as `route`'s product sees it. A tensor that must be copied has a new `Placeholder`."""
     kept = len(conv.axes) - route.folds
-    x, weight, out, residual = conv.x, conv.weight, conv.out, conv.residual
+    x, weight, out, residual = conv.x, _repacked_weight(conv.weight, route), conv.out, conv.residual
     if route.folds:
-        x, weight = _scratch(x, folded_shape(x.shape, conv.axes[kept:])), _folded_weight(weight, route.folds)
+        x = _scratch(x, folded_shape(x.shape, conv.axes[kept:]))
     elif route.method != "product" and not _has_loadable_channels(x):
         x = _scratch(x, x.shape)
-    if route.method != "product" and not _has_usable_filters(weight, route.method):
-        weight = _scratch(weight, weight.shape)
     if route.staged:
         out = _scratch(out, out.shape)
     if residual is not None and merged(residual, int(merged(out, 0, -1) is None), -1) is None:
@@ -78,7 +77,7 @@ def repacked(conv: Convolution, route: Route) -> Convolution:
 def as_product(conv: Convolution, method: Method) -> Problem:
     """The product of a `repacked` convolution: one matrix if the strides allow, and otherwise one for each image.
 
-    An operand that is no matrix in memory gets a view that only gives its sizes.
+    An operand that is no matrix in memory gets a view that only gives its sizes. `b` may have zeros beyond K.
     """
     results = [conv.out, *([] if conv.residual is None else [conv.residual])]
     by_image = any(merged(view, 0, -1) is None for view in results + [conv.x] * (method == "product"))
@@ -86,8 +85,8 @@ def as_product(conv: Convolution, method: Method) -> Problem:
     depth = {"product": conv.channels, "gather": chunked_depth(conv)}.get(method, spanned_depth(conv))
     a = _matrices(conv.x, by_image) if method == "product" else _scratch(conv.x, (*out.shape[:2], depth))
     if method in ("product", "gather"):
-        pitch = conv.weight.strides[-1] if method == "product" else 1
-        b = conv.weight.restride((conv.filters, depth), (conv.weight.strides[0], pitch))
+        weight = conv.weight
+        b = weight.restride((conv.filters, math.prod(weight.shape[1:])), (weight.strides[0], weight.strides[-1]))
     else:
         b = _scratch(conv.weight, (conv.filters, depth))
     b = b.restride((out.shape[0], *b.shape), (0, *b.strides))
@@ -105,12 +104,19 @@ def _scratch(like: View, shape: tuple[int, ...]) -> View:
     return View(0, like.dtype, shape, contiguous_strides((*shape[:-1], round_up(shape[-1], CHUNK))), Placeholder())
 
 
-def _folded_weight(weight: View, folds: int) -> View:
-    shape = (*weight.shape[: -folds - 1], *[1] * folds, math.prod(weight.shape[-folds - 1 :]))
-    flat = merged(weight, len(shape) - folds - 1, len(shape))
-    if flat is None:
+def _repacked_weight(weight: View, route: Route) -> View:
+    """If its rows must be rebuilt, they are padded to whole spans, which TMA loads several times as fast."""
+    kept = len(weight.shape) - 1 - route.folds
+    *outer, length = shape = (*weight.shape[:kept], *[1] * route.folds, math.prod(weight.shape[kept:]))
+    if (flat := merged(weight, kept, len(shape))) is not None:
+        view = flat.restride(shape, (*flat.strides[:-1], *[0] * route.folds, flat.strides[-1]))
+        if (route.method == "product" and not route.folds) or _has_usable_filters(view, route.method):
+            return view
+    if not route.folds and length % CHUNK == 0:
         return _scratch(weight, shape)
-    return flat.restride(shape, (*flat.strides[:-1], *[0] * folds, flat.strides[-1]))
+    if route.method == "gather":
+        outer, length = [outer[0], *[1] * len(outer[1:])], math.prod(outer[1:]) * round_up(length, CHUNK)
+    return _scratch(weight, (*outer, round_up(length, SPAN)))
 
 
 def _has_loadable_channels(view: View) -> bool:

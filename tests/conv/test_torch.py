@@ -21,6 +21,17 @@ def test_one_graph_serves_all_sizes(backend):
         assert_equal(result, 2 * torchs(x, weight, bias, padding="same"))
 
 
+def test_a_gradient_is_refused_under_torch_compile(backend):
+    x, weight, _ = operands((2, 64, 5, 6), 8, (3, 3), backend.device)
+    with pytest.raises(Exception, match="has no backward pass"):
+        compiled(conv2d, backend)(x, weight.requires_grad_())
+
+
+def test_the_function_itself_compiles(backend):
+    x, weight, bias = operands((2, 64, 5, 6), 8, (3, 3), backend.device)
+    assert_equal(compiled(conv2d, backend)(x, weight, bias, 2, (1, 0)), torchs(x, weight, bias, 2, (1, 0)))
+
+
 def test_autocast(backend):
     x, weight, bias = operands((2, 64, 5, 6), 8, (3, 3), backend.device)
     with torch.autocast(backend.device.type, torch.bfloat16):
