@@ -7,7 +7,7 @@ import cutlass.cute as cute
 from cutlass import AddressSpace, Int32, Numeric, Uint8
 
 from primitives._define import SM75, primitive
-from primitives._operands import Int, Memory, pointer, swizzle_pattern, tile_alignment
+from primitives._operands import Int, Memory, opaque, pointer, swizzle_pattern, tile_alignment
 from primitives.tensor_map import TensorMap
 
 
@@ -24,6 +24,13 @@ def element(memory: Memory, index: Int, nbytes: int) -> cute.Pointer:
     if isinstance(index, int):
         return start + index * nbytes
     return start + cute.assume(Int32(index) * nbytes, divby=math.gcd(nbytes, 1024))
+
+
+@primitive(SM75)
+def settled(memory: Memory) -> cute.Pointer:
+    """The same pointer, computed here. The compiler would otherwise move that work to where a loop next uses it."""
+    start = pointer("memory", memory, AddressSpace.smem, 1)
+    return cute.make_ptr(start.dtype, opaque(start.toint()), AddressSpace.smem, assumed_align=start.alignment)
 
 
 @primitive(SM75)

@@ -175,17 +175,16 @@ def _promote(
     warp: Int32,
 ) -> Cursor:
     """Add a step's spans to a draining warp's sums, and return the next `turn`. Only scales are read from the stage."""
-    if pipeline.scales is not None:
+    if (scales := pipeline.scales) is not None:
         pipeline.ring.wait_full(cursor)
     for span in range(pipeline.spans):
-        factors, lanes = (
-            pipeline.factors(cursor.stage, span, first_row(warp)),
-            accumulators.wait_full(memory, turn, warp),
-        )
+        held = scales and scales.read(pipeline.scales_in(cursor.stage), span, first_row(warp))
+        factors = scales.factors(scales.products(held)) if scales and held else None
+        lanes = accumulators.wait_full(memory, turn, warp)
         for piece in subtiles(64, accumulators.cols, 2):
             promote(piece.of(acc), lanes.read(piece), factors and factors[piece.start :][: piece.width // 2])
         accumulators.release(turn)
         turn = accumulators.ring.next(turn)
-    if pipeline.scales is not None:
+    if scales is not None:
         pipeline.ring.release(cursor.stage, when=threads.lane_index() == 0)
     return turn

@@ -6,11 +6,11 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Int32
 
-from cute_kernels.gemm import hopper_spans
 from cute_kernels.gemm.cluster_sum import ClusterSum
 from cute_kernels.gemm.config import Tiling
 from cute_kernels.gemm.epilogue import ROWS, Corner, Epilogue, Fetched, Subtile, subtiles
 from cute_kernels.gemm.global_sum import GlobalSum, quad_at
+from cute_kernels.gemm.hopper_spans import Spans
 from cute_kernels.gemm.pipeline import Pipeline
 from cute_kernels.gemm.scheduler import Scheduler, Work
 from primitives import grid, threads, wgmma
@@ -75,6 +75,7 @@ class Consumer:
         pingpong = tiling.schedule == "pingpong"
         overlapped = tiling.schedule == "overlapped" and self.epilogue.dtype.width == 16
         arithmetic = self.pipeline.arithmetic
+        spans = Spans(self.pipeline, scheduler.slices, tiling.warpgroup_rows // 64, self.share, self.warp)
         acc = cute.make_rmem_tensor(tiling.accumulators, arithmetic.sum_type)
         values = cute.make_rmem_tensor(tiling.accumulators, self.epilogue.dtype)
         first, stride, cursor = scheduler.first_unit(), scheduler.clusters, self.pipeline.ring.start()
@@ -85,7 +86,7 @@ class Consumer:
         held, held_subtiles, whole = self.corner(work), Int32(0), self.epilogue.gated or self.global_sum.parts == 1
         grid.wait_for_previous()
 
-        unit = first
+        unit, located = first, spans.locate(work) if cutlass.const_expr(arithmetic.waits) else None
         while unit < scheduler.units:
             corner, slot, stage = self.corner(work), work.slot, cursor.stage
             fetched = self.epilogue.fetch(corner, tiling.warpgroup_rows, self.cols)
@@ -93,9 +94,10 @@ class Consumer:
                 cursor = self.wait_turn(unit, cursor)
             if cutlass.const_expr(arithmetic.promoted):
                 acc.fill(0)
+            full = spans.wait_full(cursor, located, work.steps) if cutlass.const_expr(arithmetic.waits) else None
             for step in cutlass.range(work.steps, unroll=1):
                 if cutlass.const_expr(arithmetic.waits):
-                    self.multiply_spans(acc, cursor, step > 0)
+                    full = spans.multiply(acc, cursor, full, step, work.steps, self.release)
                 else:
                     self.multiply(acc, cursor, step > 0, work)
                     self.release(stage, step > 0)
@@ -108,7 +110,10 @@ class Consumer:
                     threads.arrive(_TURN_BARRIER + 1 - (self.warp >> 2), 256)
             unit += stride
             work, held, held_subtiles = scheduler.work(unit), corner, Int32(whole) * len(self.subtiles)
-            if cutlass.const_expr(not arithmetic.waits):
+            if cutlass.const_expr(arithmetic.waits):
+                if unit < scheduler.units:
+                    located = spans.locate(work)
+            else:
                 wgmma.wait(0, acc)
                 self.release(stage)
             if cutlass.const_expr(self.cluster_sum is not None):
@@ -138,17 +143,6 @@ class Consumer:
         wgmma.mma(acc, a, b, accumulate=accumulate, signed=self.pipeline.arithmetic.signed)
         wgmma.commit()
         wgmma.wait(1)
-
-    def multiply_spans(self, acc: cute.Tensor, cursor: Cursor, accumulate: cutlass.Boolean) -> None:
-        """Do all of one step's multiplies, and release its stage."""
-
-        def release() -> None:
-            if self.pipeline.scales is not None or self.pipeline.arithmetic.through_registers:
-                threads.sync_warp()
-            self.release(cursor.stage)
-
-        self.pipeline.wait_full(cursor)
-        hopper_spans.multiply(self.pipeline, cursor.stage, acc, self.share, self.warp, accumulate, release)
 
     @cute.jit
     def wait_turn(self, unit: Int32, cursor: Cursor) -> Cursor:

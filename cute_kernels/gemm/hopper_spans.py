@@ -4,58 +4,135 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 
+import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Float32, Int32
+from cutlass import Boolean, Constexpr, Float32, Int32
 
 from cute_kernels.gemm import splitting
 from cute_kernels.gemm.arithmetic import promote
 from cute_kernels.gemm.epilogue import ROWS
 from cute_kernels.gemm.operand import SPAN_BYTES, span_of
 from cute_kernels.gemm.pipeline import Pipeline
+from cute_kernels.gemm.scales import Held, Sources
+from cute_kernels.gemm.scheduler import Work
 from primitives import matrix, smem, threads, wgmma
+from primitives.ring import Cursor, Ring
 
 _MMA_ROWS = 64
 # A split tile this narrow has the registers to sum each instruction's K apart, which overlaps them and cuts off less.
 _NARROW, _WAYS = 16, 4
 
 
-def multiply(
-    pipeline: Pipeline,
-    stage: Int32,
-    acc: cute.Tensor,
-    share: Int32 | int,
-    warp: Int32,
-    accumulate: Boolean,
-    release: Callable[[], None],
-) -> None:
-    """Add a full stage to `acc`, the `share`-th run of a tile's rows, and `release` it as soon as it has been read."""
-    arithmetic, size = pipeline.arithmetic, pipeline.b.rows // 2
-    a_stage, b_stage = pipeline.stage(stage)
-    b, blocks = pipeline.b.tile(b_stage, pipeline.b.rows), cute.size(acc) // size
-    ways = _WAYS if arithmetic.split and pipeline.b.rows <= _NARROW else 1
-    partials = [cute.make_rmem_tensor(size, arithmetic.partial_type) for _ in range(ways)]
-    for span, block in itertools.product(range(pipeline.spans), range(blocks)):
-        index, sums = share * blocks + block, _part(acc, block, blocks)
-        targets = partials if arithmetic.promoted else [sums]
-        products = _products(pipeline, pipeline.a.tile(a_stage, _MMA_ROWS, index), b, span, (warp & 3) * ROWS)
-        # A false that the assembler cannot see through. It would give each partial sum new registers, and spill.
-        keep = (span + block > 0 and stage < 0) if arithmetic.promoted else span > 0 or accumulate
+@dataclass(frozen=True)
+class Loading:
+    """For each block of rows, the scales that a thread is loading itself, and where from."""
+
+    sources: tuple[Sources, ...]
+    held: tuple[Held, ...]
+
+
+@dataclass(frozen=True)
+class Full:
+    """A step that can start: where its stage is, its scales' products for each run, and the next step's scales."""
+
+    start: cute.Pointer
+    products: tuple[tuple[Float32, ...], ...]
+    loading: Loading
+
+
+@dataclass(frozen=True)
+class Spans:
+    """One warp's multiplies. A run is one span of one of the `blocks` of 64 rows in its `share` of a tile.
+
+    From the end of a run to the start of the next, the warpgroup does as little as it can. So it gets a step's scales
+    and waits for its stage during the step before.
+    """
+
+    pipeline: Pipeline
+    slices: Int32
+    blocks: Constexpr[int]
+    share: Int32 | int
+    warp: Int32
+
+    @property
+    def _runs(self) -> list[tuple[int, int]]:
+        return list(itertools.product(range(self.pipeline.spans), range(self.blocks)))
+
+    def _row(self, block: int) -> Int32:
+        return (self.share * self.blocks + block) * _MMA_ROWS + (self.warp & 3) * ROWS
+
+    def locate(self, work: Work) -> Loading:
+        """Start loading a tile's first scales, if threads load their own."""
+        if (scales := self.pipeline.scales) is None or scales.staged:
+            return Loading((), ())
+        rows = (work.row + self._row(block) for block in range(self.blocks))
+        sources = tuple(
+            scales.advanced(scales.find(row, work.col, work.batch, work.first_step), Int32(0)) for row in rows
+        )
+        return Loading(sources, tuple(map(scales.fetch, sources)))
+
+    def wait_full(self, cursor: Cursor, loading: Loading, steps_left: Int32) -> Full:
+        self.pipeline.wait_full(cursor)
+        start, scales = smem.settled(self.pipeline.stage(cursor.stage)[0]), self.pipeline.scales
+        if scales is None:
+            return Full(start, (), loading)
+        if scales.staged:
+            held = (scales.read(self.pipeline.scales_in(cursor.stage), span, self._row(i)) for span, i in self._runs)
+            return Full(start, tuple(map(scales.products, held)), loading)
+        products = tuple(map(scales.products, loading.held))
+        sources = tuple(scales.advanced(sources, Int32(steps_left > 1) * self.slices) for sources in loading.sources)
+        return Full(start, products, Loading(sources, tuple(map(scales.fetch, sources))))
+
+    def multiply(
+        self, acc: cute.Tensor, cursor: Cursor, full: Full, step: Int32, steps: Int32, release: Callable[..., None]
+    ) -> Full:
+        """Add a full stage to `acc`, `release` it as soon as it has been read, and wait for the tile's next one."""
+        pipeline, arithmetic, size = self.pipeline, self.pipeline.arithmetic, self.pipeline.b.rows // 2
+        ways = _WAYS if arithmetic.split and pipeline.b.rows <= _NARROW else 1
+        partials = [cute.make_rmem_tensor(size, arithmetic.partial_type) for _ in range(ways)]
+        for run, (span, block) in enumerate(self._runs):
+            sums, last = _part(acc, block, self.blocks), run + 1 == len(self._runs)
+            targets = partials if arithmetic.promoted else [sums]
+            # A false that the assembler cannot see through. It would give each partial sum new registers, and spill.
+            keep = (run > 0 and step < 0) if arithmetic.promoted else span > 0 or step > 0
+            self._start(targets, full, span, block, keep)
+            if last:
+                left = steps - 1 - step
+                ahead = self.wait_full(_next_if(left > 0, pipeline.ring, cursor), full.loading, left)
+            wgmma.wait(0, *targets)
+            if last:
+                if pipeline.stages_scales or arithmetic.through_registers:
+                    threads.sync_warp()
+                release(cursor.stage)
+            if arithmetic.promoted:
+                total = functools.reduce(operator.add, (target.load() for target in targets))
+                promote(sums, total, pipeline.scales and pipeline.scales.factors(full.products[run]))
+        return ahead
+
+    def _start(self, targets: list[cute.Tensor], full: Full, span: int, block: int, keep: Boolean | bool) -> None:
+        """Each target takes an equal part of the span."""
+        pipeline, arithmetic, ways = self.pipeline, self.pipeline.arithmetic, len(targets)
+        a_stage, b_stage = full.start, full.start + pipeline.a.nbytes
+        a, b = (
+            pipeline.a.tile(a_stage, _MMA_ROWS, self.share * self.blocks + block),
+            pipeline.b.tile(b_stage, pipeline.b.rows),
+        )
+        products = _products(pipeline, a, b, span, (self.warp & 3) * ROWS)
         wgmma.fence(*(left for left, _ in products[:2] if arithmetic.through_registers))
         for (i, (left, right)), way in itertools.product(enumerate(products), range(ways)):
             if ways > 1:
-                left, right = (
-                    _part(left, way, ways),
-                    cute.local_tile(right, (2 * size, splitting.SPAN // ways), (0, way)),
-                )
+                left = _part(left, way, ways)
+                right = cute.local_tile(right, (pipeline.b.rows, splitting.SPAN // ways), (0, way))
             wgmma.mma(targets[way], left, right, accumulate=i > 0 or keep, signed=arithmetic.signed)
         wgmma.commit()
-        factors = pipeline.factors(stage, span, index * _MMA_ROWS + (warp & 3) * ROWS)
-        wgmma.wait(0, *targets)
-        if (span + 1, block + 1) == (pipeline.spans, blocks):
-            release()
-        if arithmetic.promoted:
-            promote(sums, functools.reduce(operator.add, (target.load() for target in targets)), factors)
+
+
+def _next_if(condition: Boolean, ring: Ring, cursor: Cursor) -> Cursor:
+    following = ring.next(cursor)
+    pairs = (following.stage, cursor.stage), (following.parity, cursor.parity)
+    return Cursor(*(Int32(cutlass.select_(condition, *pair)) for pair in pairs))
 
 
 def _part(registers: cute.Tensor, index: int, parts: int) -> cute.Tensor:

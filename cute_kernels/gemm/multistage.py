@@ -4,7 +4,6 @@ A warp holds the rows that it would under WGMMA, 16 of every 64, so the epilogue
 """
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 import cutlass
 import cutlass.cute as cute
@@ -17,7 +16,7 @@ from cute_kernels.gemm.destination import Destination
 from cute_kernels.gemm.epilogue import ROWS, Epilogue, Registers, buffer_bytes
 from cute_kernels.gemm.global_sum import GlobalSum
 from cute_kernels.gemm.problem import Problem
-from cute_kernels.gemm.scales import Scale, factors
+from cute_kernels.gemm.scales import BlockScales
 from cute_kernels.gemm.scheduler import Scheduler, Work
 from cute_kernels.gemm.shared_memory import fit_stages
 from cute_kernels.runtime.device import Device
@@ -43,7 +42,9 @@ def launch(problem: Problem, config: GemmConfig, device: Device, scheduler: Sche
     """The launch for a problem whose operands' lines start on 16 bytes."""
     tiling = replace(config.tiling, swap=False)
     stages = fit_stages(config, room_for_stages(tiling, device))
-    depth, scales = problem.depth(tiling), problem.scales if problem.has_block_scales else None
+    depth, scales = problem.depth(tiling), None
+    if problem.scales is not None and problem.has_block_scales:
+        scales = BlockScales(problem.scales, (tiling.rows, tiling.warpgroup_cols), 1, False)
     a, b = CopiedOperand.of(problem.a, tiling.rows, depth), CopiedOperand.of(problem.b, tiling.cols, depth)
     end = stages * tiling.stage_bytes
     return Launch(
@@ -71,7 +72,7 @@ class MainLoop:
     b: CopiedOperand
     scheduler: Scheduler
     arithmetic: Constexpr[Arithmetic]
-    scales: tuple[Scale, Scale] | None
+    scales: BlockScales | None
 
     @property
     def _depth(self) -> int:
@@ -133,15 +134,10 @@ class MainLoop:
         """Any block scales, straight from global memory."""
         if self.scales is None:
             return None
-        (_, row, col), lane = _place(self.tiling), threads.lane_index()
+        _, row, col = _place(self.tiling)
         block = ((work.first_step + step * self.scheduler.slices) * self._depth + part * _MMA_BYTES) >> 7
-        firsts = work.row + row + down + (lane >> 2), work.col + col + (lane & 3) * 2
-
-        def load(scale: Scale, first: Int32, distance: int) -> Float32:
-            return scale.at(scale.line(first + distance, work.batch), block).load()
-
-        of_row, of_col = (partial(load, scale, first) for scale, first in zip(self.scales, firsts, strict=True))
-        return factors(of_row, of_col, (self.scales[0].height, self.scales[1].height), self.tiling.warpgroup_cols)
+        held = self.scales.fetch(self.scales.find(work.row + row + down, work.col + col, work.batch, block))
+        return self.scales.factors(self.scales.products(held))
 
     def _wait(self) -> None:
         """Until the oldest step in flight has landed, and every warp has read the step before it."""

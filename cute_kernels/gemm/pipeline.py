@@ -6,7 +6,7 @@ from functools import partial
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32, Uint32
+from cutlass import Constexpr, Int32, Uint32
 
 from cute_kernels.gemm.arithmetic import Arithmetic
 from cute_kernels.gemm.config import GemmConfig, Tiling
@@ -23,12 +23,17 @@ from primitives.ring import Cursor, Ring
 from primitives.tensor_map import TensorMap
 
 _PLAIN = Arithmetic()
+# From this many sums a step, threads load their own block scales, unless each column has one.
+_DIRECT_SCALES = 128 * 128
 
 
 def _block_scales(problem: Problem, tiling: Tiling) -> BlockScales | None:
     if problem.scales is None or not problem.has_block_scales:
         return None
-    return BlockScales(problem.scales, (tiling.rows, tiling.cols), problem.depth(tiling) // BLOCK)
+    spans = problem.depth(tiling) // BLOCK
+    long_steps = tiling.on_wgmma and spans == 1 and tiling.rows * tiling.cols >= _DIRECT_SCALES
+    direct = long_steps and problem.scales[1].height > 1 and all(scale.compact for scale in problem.scales)
+    return BlockScales(problem.scales, (tiling.rows, tiling.cols), spans, not direct)
 
 
 @dataclass(frozen=True)
@@ -87,8 +92,12 @@ class Pipeline:
         return isinstance(self.a, Copied) or isinstance(self.b, Copied)
 
     @property
+    def stages_scales(self) -> bool:
+        return self.scales is not None and self.scales.staged
+
+    @property
     def has_copies(self) -> bool:
-        return self.copies_rows or self.scales is not None
+        return self.copies_rows or self.stages_scales
 
     @property
     def maps(self) -> list[TensorMap]:
@@ -103,11 +112,7 @@ class Pipeline:
         start = smem.element(smem.dynamic(self.offset), index, self.stage_bytes)
         return start, start + self.a.nbytes
 
-    def factors(self, stage: Int32, span: int, row: Int32) -> list[Float32] | None:
-        """Any block scales of a warp's sums over one span of a full stage, for the 16 rows from `row` on."""
-        return None if self.scales is None else self.scales.factors(self._scales_of(stage), span, row)
-
-    def _scales_of(self, stage: Int32) -> cute.Pointer:
+    def scales_in(self, stage: Int32) -> cute.Pointer:
         return self.stage(stage)[1] + self.b.nbytes
 
     def skip(self, cursor: Cursor, steps: Int32) -> Cursor:
@@ -120,7 +125,7 @@ class Pipeline:
         if warp == warps - 1:
             for map in self.maps:
                 tma.prefetch_map(map)
-        fills = self.cta_group + COPIERS * self.copies_rows + (self.scales is not None)
+        fills = self.cta_group + COPIERS * self.copies_rows + self.stages_scales
         for stage in cutlass.range(warp, self.stages.value, warps, unroll=1):
             self.ring.init_stage(stage, releases=releases, fills=fills)
 
@@ -194,7 +199,7 @@ class Pipeline:
         assert self.scales is not None
         values = self.scales.load((work.row, work.col), work.batch, step)
         self._copy_rows(parts, cursor, step)
-        self.scales.store(self._scales_of(cursor.stage), values)
+        self.scales.store(self.scales_in(cursor.stage), values)
         threads.sync_warp()
         mbarrier.arrive(self.ring.full(cursor.stage), when=threads.lane_index() == 0)
 
@@ -214,7 +219,7 @@ class Pipeline:
             parts = self._copies(work, thread)
             for step in cutlass.range(work.steps, unroll=1):
                 at = work.first_step + step * scheduler.slices
-                if cutlass.const_expr(self.scales is None):
+                if cutlass.const_expr(not self.stages_scales):
                     self._copy_rows(parts, cursor, at)
                 elif wait == 0:
                     self._copy_with_scales(parts, cursor, at, work)
