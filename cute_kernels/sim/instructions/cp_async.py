@@ -10,6 +10,7 @@ import numpy as np
 from ..decoder import Decoder, instruction
 from ..errors import Fault, Kind
 from ..formats import PRED, U32
+from ..history import Action
 from ..memory import check_alignment
 from ..ordering import Cells
 from ..origin import Origin
@@ -140,6 +141,7 @@ def arrive_when_landed(d: Decoder) -> None:
     def run(s: Strand) -> None:
         queue = s.team.state(_Queue)
         for lanes, warps, barrier, _ in mbarrier.groups(s, pointer):
+            barrier.note(Action.COPY, warps)
             barrier.pending += 0 if counted else lanes.count
             taken, clock = queue.take(lanes.mask, -1), barrier.ordering.release(np.array(warps))
             finish = partial(queue.land_and_arrive, taken, barrier, lanes.count, clock)
