@@ -1,6 +1,7 @@
 """The warps of the Hopper kernel that multiply and store, in each of the three schedules."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -10,7 +11,7 @@ from cute_kernels.gemm.cluster_sum import ClusterSum
 from cute_kernels.gemm.config import Tiling
 from cute_kernels.gemm.epilogue import ROWS, Corner, Epilogue, Fetched, Subtile, subtiles
 from cute_kernels.gemm.global_sum import GlobalSum, quad_at
-from cute_kernels.gemm.hopper_spans import Spans
+from cute_kernels.gemm.hopper_spans import Loading, Spans
 from cute_kernels.gemm.pipeline import Pipeline
 from cute_kernels.gemm.scheduler import Scheduler, Work
 from primitives import grid, threads, wgmma
@@ -86,7 +87,7 @@ class Consumer:
         held, held_subtiles, whole = self.corner(work), Int32(0), self.epilogue.gated or self.global_sum.parts == 1
         grid.wait_for_previous()
 
-        unit, located = first, spans.locate(work) if cutlass.const_expr(arithmetic.waits) else None
+        unit, located = first, spans.locate(work) if cutlass.const_expr(arithmetic.waits) else Loading((), ())
         while unit < scheduler.units:
             corner, slot, stage = self.corner(work), work.slot, cursor.stage
             fetched = self.epilogue.fetch(corner, tiling.warpgroup_rows, self.cols)
@@ -94,7 +95,9 @@ class Consumer:
                 cursor = self.wait_turn(unit, cursor)
             if cutlass.const_expr(arithmetic.promoted):
                 acc.fill(0)
-            full = spans.wait_full(cursor, located, work.steps) if cutlass.const_expr(arithmetic.waits) else None
+            full: Any = None
+            if cutlass.const_expr(arithmetic.waits):
+                full = spans.wait_full(cursor, located, work.steps)
             for step in cutlass.range(work.steps, unroll=1):
                 if cutlass.const_expr(arithmetic.waits):
                     full = spans.multiply(acc, cursor, full, step, work.steps, self.release)

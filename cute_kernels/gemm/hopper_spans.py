@@ -108,7 +108,7 @@ class Spans:
                 release(cursor.stage)
             if arithmetic.promoted:
                 total = functools.reduce(operator.add, (target.load() for target in targets))
-                promote(sums, total, pipeline.scales and pipeline.scales.factors(full.products[run]))
+                promote(sums, total, None if pipeline.scales is None else pipeline.scales.factors(full.products[run]))
         return ahead
 
     def _start(self, targets: list[cute.Tensor], full: Full, span: int, block: int, keep: Boolean | bool) -> None:

@@ -45,7 +45,7 @@ class Scale:
         line = cutlass.min(row >> (self.height.bit_length() - 1), self.lines - 1)
         return offset((*batch[: len(self.strides) - 2], line), self.strides[:-1])
 
-    def index(self, row: Int32, batch: tuple[Int32, ...], block: Int32) -> Int64:
+    def place(self, row: Int32, batch: tuple[Int32, ...], block: Int32) -> Int64:
         return self.line(row, batch) + Int64(cutlass.min(block, self.last_block)) * self.strides[-1]
 
     def load(self, index: Int64 | Uint32) -> Float32:
@@ -102,7 +102,7 @@ class BlockScales:
         for in_stage, side, first in self._runs():
             scale, place = self.scales[side], (first + threads.lane_index()) * self.grains[side]
             row = corner[side] + cutlass.min(place, self.sides[side] - 1)
-            values.append(scale.load(scale.index(row, batch, step * self.spans + in_stage)))
+            values.append(scale.load(scale.place(row, batch, step * self.spans + in_stage)))
         return values
 
     def store(self, stage: cute.Pointer, values: list[Float32]) -> None:
@@ -138,7 +138,7 @@ class BlockScales:
         # The lane's own column, even in a run that has one scale: the assembler waits at once for a uniform load.
         firsts = self._firsts(row)[0], col + (threads.lane_index() & 3) * 2
         sides = zip(self.scales, firsts, self._distances(), strict=True)
-        return tuple(tuple(scale.index(first + i, batch, block) for i in side) for scale, first, side in sides)
+        return tuple(tuple(scale.place(first + i, batch, block) for i in side) for scale, first, side in sides)
 
     def advanced(self, sources: Sources, blocks: Int32) -> Sources:
         """In 32 bits, which takes fewer registers. The scales must be `compact`."""
