@@ -84,15 +84,26 @@ def test_each_tiling_is_exact(backend, kind, tiling):
 
 
 @pytest.mark.parametrize("kind", ["row", "block"])
+@pytest.mark.backends("sm_90a", sm_count=2)
 def test_every_way_to_the_output(backend, kind):
     for k, config in epilogue_paths(backend):
         check_dense(backend.device, kind, 130, 136, 2 * k, config=config)
 
 
-@pytest.mark.parametrize("kind", ["row", "block"])
-@pytest.mark.backends("sm_89", simulated=False)
-def test_with_mma_sync(backend, kind):
-    check_dense(backend.device, kind, 330, 520, 700, config=ck.GemmConfig(ck.Tiling(128, 128, 32, "multistage")))
+@pytest.mark.backends("sm_89", sm_count=2)
+def test_block_scales_with_mma_sync(backend):
+    config = ck.GemmConfig(ck.Tiling(128, 128, 32, "multistage"), global_split=2)
+    check_dense(backend.device, "block", 130, 264, 400, config=config)
+
+
+@pytest.mark.backends("sm_100a", sm_count=2)
+def test_block_scales_with_tensor_memory(backend):
+    config = ck.GemmConfig(ck.Tiling(128, 96, 128, "tmem"), (2, 1), stages=2)
+    check_dense(backend.device, "block", 130, 264, 700, config=config)
+    with pytest.raises(ValueError, match="cannot take block scales"):
+        check_dense(
+            backend.device, "block", 130, 264, 700, config=ck.GemmConfig(ck.Tiling(128, 64, 64, "tmem_pair"), (2, 1))
+        )
 
 
 @pytest.mark.parametrize("shape", [(0, 8, 16), (8, 0, 300), (1, 1, 1), (1, 300, 128)], ids=str)

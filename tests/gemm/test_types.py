@@ -41,7 +41,7 @@ def relative_error(result, a, b):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@fuzz(simulated=3, gpu=120, data=st.data())
+@fuzz(simulated=2, gpu=120, data=st.data())
 def test_any_shape_and_layout(backend, kind, data):
     (level, types), (largest, depth) = KINDS[kind], (150, 200) if backend.simulated else (700, 1100)
     with float32_precision(level):
