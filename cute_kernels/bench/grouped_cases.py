@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cute_kernels.bench.timing import Inputs, input_sets
 from cute_kernels.bench.typed_cases import BYTE_COST
+from cute_kernels.gemm.config import GemmConfig
 from cute_kernels.gemm.grouped.api import grouped_gemm
 from cute_kernels.indexing import ceil_div
 from cute_kernels.testing import Reference, activated_reference, assert_close, matmul_reference, scaled_reference
@@ -89,11 +90,12 @@ class GroupedCase:
     def _as_stored(self) -> bool:
         return self.kind in ("nn", "along k")
 
-    def ours(self, *inputs: Tensor) -> Tensor:
+    def ours(self, *inputs: Tensor, config: GemmConfig | None = None) -> Tensor:
         a, b, offsets, *more = inputs
         if self.kind == "gathered swiglu":
-            return grouped_gemm(a, b, offsets, index=more[0], activation="swiglu")
-        return grouped_gemm(a, b, offsets, scale_a=more[0], scale_b=more[1]) if more else grouped_gemm(a, b, offsets)
+            return grouped_gemm(a, b, offsets, index=more[0], activation="swiglu", config=config)
+        scale_a, scale_b = more or (None, None)
+        return grouped_gemm(a, b, offsets, scale_a=scale_a, scale_b=scale_b, config=config)
 
     def check(self, function: Callable[..., Tensor], inputs: Inputs, *, ours: bool) -> None:
         """Compare the ends of the last few groups with float64. A peer also rounds the sums, and the activated gate."""
