@@ -45,7 +45,7 @@ _LOADED = (
     Tiling(128, 160, schedule="pingpong"),
     Tiling(128, 192, schedule="pingpong", swap=True),
 )
-_PATCH_TILINGS = tuple(Tiling(64, cols, schedule="pingpong", swap=True) for cols in (256, 224, 192))
+_PATCH_TILINGS = tuple(Tiling(64, cols, schedule="pingpong", swap=True) for cols in (256, 224, 192, 128))
 _PREFETCH_BYTES = 32 * 1024
 
 # Microseconds, measured on an H100. A repack's launch and each megabyte that it moves; a megabyte of plain traffic.

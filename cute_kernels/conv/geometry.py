@@ -77,6 +77,11 @@ def channels_last(view: View, rank: int) -> View:
     return view.permute(0, *range(2, len(view.shape)), 1)
 
 
+def has_whole_chunks(out: View) -> bool:
+    """Whether a result's channels come last, with room for the whole chunks that TMA stores."""
+    return out.strides[-1] == 1 and out.strides[-2] % CHUNK == 0
+
+
 def merged(view: View, first: int, end: int) -> View | None:
     """The view with dimensions `first` to `end - 1` as one, if its strides allow."""
     dims = list(zip(view.shape[first:end], view.strides[first:end], strict=True))

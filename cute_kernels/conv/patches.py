@@ -12,7 +12,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Numeric
 
-from cute_kernels.conv.geometry import CHUNK, Axis, Convolution
+from cute_kernels.conv.geometry import Axis, Convolution, has_whole_chunks
 from cute_kernels.gemm.config import Tiling
 from cute_kernels.gemm.epilogue import ROWS, Corner, TmaOutput, subtile_widths
 from cute_kernels.gemm.operand import SPAN, SPAN_BYTES
@@ -28,11 +28,10 @@ _PATTERN_BYTES = 8 * SPAN_BYTES
 
 def has_patches(conv: Convolution) -> bool:
     """Whether tiles can be cut so. Their size must still be one for which there are `Buffers`."""
-    plane, out = conv.axes[-2:], conv.out
+    plane = conv.axes[-2:]
     if len(plane) < 2 or any(axis.stride > 1 or axis.reach > _MAX_REACH for axis in plane):
         return False
-    stored = out.strides[-1] == 1 and conv.filters % CHUNK == 0 and conv.residual is None
-    return stored and plane[0].taps * plane[1].taps > 1
+    return has_whole_chunks(conv.out) and conv.residual is None and plane[0].taps * plane[1].taps > 1
 
 
 def _volume(conv: Convolution) -> tuple[Axis, ...]:

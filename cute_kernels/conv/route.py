@@ -8,7 +8,7 @@ from typing import Literal, get_args
 
 from cute_kernels.conv.fold import folded_shape
 from cute_kernels.conv.gather import can_gather, chunked_depth
-from cute_kernels.conv.geometry import CHUNK, Axis, Convolution, merged
+from cute_kernels.conv.geometry import CHUNK, Axis, Convolution, has_whole_chunks, merged
 from cute_kernels.conv.im2col import has_im2col, spanned_depth
 from cute_kernels.conv.patches import has_patches
 from cute_kernels.gemm.architectures import BLACKWELL, HOPPER
@@ -28,7 +28,7 @@ Method = Literal["product", "im2col", "gather", "patches"]
 class Route:
     """The last `folds` axes are folded into the channels, and the rest run by `method`.
 
-    A "product" is a plain GEMM, for a filter with one tap. A `staged` result is written channels-last and then copied.
+    A "product" is a plain GEMM, for a filter with one tap. A `staged` result is written in whole chunks, and copied.
     Without a `config`, the GEMM's own chooser picks one.
     """
 
@@ -40,7 +40,7 @@ class Route:
 
 def routes(conv: Convolution, device: Device) -> Iterator[tuple[Route, Convolution]]:
     """Every route that can take the convolution, with what it repacks it to. Folding all the axes always can."""
-    for staged in (False, True) if merged(conv.out, 0, -1) is None or conv.out.strides[-1] != 1 else (False,):
+    for staged in (False,) if has_whole_chunks(conv.out) else (False, True):
         for folds, method in itertools.product(range(len(conv.axes) + 1), get_args(Method)):
             route = Route(method, folds, staged)
             if method == "product" or (folds < len(conv.axes) and device.arch in _ARCHS[method]):

@@ -36,6 +36,7 @@ HOPPER = {
     "gather, folded and staged": (Route("gather", 1, True, SMALL), STEM),
     "patches, resident filters": (Route("patches", config=RESIDENT), SAME),
     "patches, streamed filters": (Route("patches", config=STREAMED), DEEP),
+    "patches, one filter": (Route("patches", staged=True, config=RESIDENT), (SAME[0], 1, *SAME[2:])),
 }
 BLACKWELL = {
     "im2col in pairs": (Route("im2col", config=PAIR), STRIDED),
