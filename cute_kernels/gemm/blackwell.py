@@ -41,7 +41,7 @@ def launch(problem: Problem, config: GemmConfig, scheduler: Scheduler, global_su
     """The launch for a problem whose operands TMA can load, with at most one slice of K for each step."""
     tiling, memory = config.tiling, Pipeline.memory(problem, config)
     pipeline = Pipeline.of(problem, config, memory)
-    if pipeline.has_copies and tiling.cta_group == 2:
+    if (pipeline.has_copies or problem.has_block_scales) and tiling.cta_group == 2:
         raise ValueError(f"config has {tiling}, which cannot take block scales or gathered rows; use 'tmem'")
     return Launch(
         blackwell_gemm,
@@ -178,8 +178,9 @@ def _promote(
     if (scales := pipeline.scales) is not None:
         pipeline.ring.wait_full(cursor)
     for span in range(pipeline.spans):
-        held = scales and scales.read(pipeline.scales_in(cursor.stage), span, first_row(warp))
-        factors = scales.factors(scales.products(held)) if scales and held else None
+        factors = None
+        if scales is not None:
+            factors = scales.tile.factors(scales.read(pipeline.scales_in(cursor.stage), span, first_row(warp)))
         lanes = accumulators.wait_full(memory, turn, warp)
         for piece in subtiles(64, accumulators.cols, 2):
             promote(piece.of(acc), lanes.read(piece), factors and factors[piece.start :][: piece.width // 2])

@@ -11,7 +11,7 @@ from cute_kernels.gemm.cluster_sum import ClusterSum
 from cute_kernels.gemm.config import Tiling
 from cute_kernels.gemm.epilogue import ROWS, Corner, Epilogue, Fetched, Subtile, subtiles
 from cute_kernels.gemm.global_sum import GlobalSum, quad_at
-from cute_kernels.gemm.hopper_spans import Loading, Spans
+from cute_kernels.gemm.hopper_spans import Spans
 from cute_kernels.gemm.pipeline import Pipeline
 from cute_kernels.gemm.scheduler import Scheduler, Work
 from primitives import grid, threads, wgmma
@@ -76,7 +76,7 @@ class Consumer:
         pingpong = tiling.schedule == "pingpong"
         overlapped = tiling.schedule == "overlapped" and self.epilogue.dtype.width == 16
         arithmetic = self.pipeline.arithmetic
-        spans = Spans(self.pipeline, scheduler.slices, tiling.warpgroup_rows // 64, self.share, self.warp)
+        spans = Spans(self.pipeline, tiling.warpgroup_rows // 64, self.share, self.warp)
         acc = cute.make_rmem_tensor(tiling.accumulators, arithmetic.sum_type)
         values = cute.make_rmem_tensor(tiling.accumulators, self.epilogue.dtype)
         first, stride, cursor = scheduler.first_unit(), scheduler.clusters, self.pipeline.ring.start()
@@ -87,7 +87,7 @@ class Consumer:
         held, held_subtiles, whole = self.corner(work), Int32(0), self.epilogue.gated or self.global_sum.parts == 1
         grid.wait_for_previous()
 
-        unit, located = first, spans.locate(work) if cutlass.const_expr(arithmetic.waits) else Loading((), ())
+        unit = first
         while unit < scheduler.units:
             corner, slot, stage = self.corner(work), work.slot, cursor.stage
             fetched = self.epilogue.fetch(corner, tiling.warpgroup_rows, self.cols)
@@ -97,7 +97,7 @@ class Consumer:
                 acc.fill(0)
             full: Any = None
             if cutlass.const_expr(arithmetic.waits):
-                full = spans.wait_full(cursor, located, work.steps)
+                full = spans.wait_full(cursor)
             for step in cutlass.range(work.steps, unroll=1):
                 if cutlass.const_expr(arithmetic.waits):
                     full = spans.multiply(acc, cursor, full, step, work.steps, self.release)
@@ -113,10 +113,7 @@ class Consumer:
                     threads.arrive(_TURN_BARRIER + 1 - (self.warp >> 2), 256)
             unit += stride
             work, held, held_subtiles = scheduler.work(unit), corner, Int32(whole) * len(self.subtiles)
-            if cutlass.const_expr(arithmetic.waits):
-                if unit < scheduler.units:
-                    located = spans.locate(work)
-            else:
+            if cutlass.const_expr(not arithmetic.waits):
                 wgmma.wait(0, acc)
                 self.release(stage)
             if cutlass.const_expr(self.cluster_sum is not None):

@@ -15,8 +15,7 @@ from cute_kernels.gemm.arithmetic import promote
 from cute_kernels.gemm.epilogue import ROWS
 from cute_kernels.gemm.operand import SPAN_BYTES, span_of
 from cute_kernels.gemm.pipeline import Pipeline
-from cute_kernels.gemm.scales import Held, Sources
-from cute_kernels.gemm.scheduler import Work
+from cute_kernels.gemm.scales import Products
 from primitives import matrix, smem, threads, wgmma
 from primitives.ring import Cursor, Ring
 
@@ -26,20 +25,11 @@ _NARROW, _WAYS = 16, 4
 
 
 @dataclass(frozen=True)
-class Loading:
-    """For each block of rows, the scales that a thread is loading itself, and where from."""
-
-    sources: tuple[Sources, ...]
-    held: tuple[Held, ...]
-
-
-@dataclass(frozen=True)
 class Full:
-    """A step that can start: where its stage is, its scales' products for each run, and the next step's scales."""
+    """A step that can start: where its stage is, and any block scales for each run."""
 
     start: cute.Pointer
-    products: tuple[tuple[Float32, ...], ...]
-    loading: Loading
+    products: tuple[Products, ...]
 
 
 @dataclass(frozen=True)
@@ -51,7 +41,6 @@ class Spans:
     """
 
     pipeline: Pipeline
-    slices: Int32
     blocks: Constexpr[int]
     share: Int32 | int
     warp: Int32
@@ -63,27 +52,13 @@ class Spans:
     def _row(self, block: int) -> Int32:
         return (self.share * self.blocks + block) * _MMA_ROWS + (self.warp & 3) * ROWS
 
-    def locate(self, work: Work) -> Loading:
-        """Start loading a tile's first scales, if threads load their own."""
-        if (scales := self.pipeline.scales) is None or scales.staged:
-            return Loading((), ())
-        rows = (work.row + self._row(block) for block in range(self.blocks))
-        sources = tuple(
-            scales.advanced(scales.find(row, work.col, work.batch, work.first_step), Int32(0)) for row in rows
-        )
-        return Loading(sources, tuple(map(scales.fetch, sources)))
-
-    def wait_full(self, cursor: Cursor, loading: Loading, steps_left: Int32) -> Full:
+    def wait_full(self, cursor: Cursor) -> Full:
         self.pipeline.wait_full(cursor)
         start, scales = smem.settled(self.pipeline.stage(cursor.stage)[0]), self.pipeline.scales
         if scales is None:
-            return Full(start, (), loading)
-        if scales.staged:
-            held = (scales.read(self.pipeline.scales_in(cursor.stage), span, self._row(i)) for span, i in self._runs)
-            return Full(start, tuple(map(scales.products, held)), loading)
-        products = tuple(map(scales.products, loading.held))
-        sources = tuple(scales.advanced(sources, Int32(steps_left > 1) * self.slices) for sources in loading.sources)
-        return Full(start, products, Loading(sources, tuple(map(scales.fetch, sources))))
+            return Full(start, ())
+        staged = start + (self.pipeline.a.nbytes + self.pipeline.b.nbytes)
+        return Full(start, tuple(scales.read(staged, span, self._row(block)) for span, block in self._runs))
 
     def multiply(
         self, acc: cute.Tensor, cursor: Cursor, full: Full, step: Int32, steps: Int32, release: Callable[..., None]
@@ -99,16 +74,17 @@ class Spans:
             keep = (run > 0 and step < 0) if arithmetic.promoted else span > 0 or step > 0
             self._start(targets, full, span, block, keep)
             if last:
-                left = steps - 1 - step
-                ahead = self.wait_full(_next_if(left > 0, pipeline.ring, cursor), full.loading, left)
+                ahead = self.wait_full(_next_if(step + 1 < steps, pipeline.ring, cursor))
             wgmma.wait(0, *targets)
             if last:
-                if pipeline.stages_scales or arithmetic.through_registers:
+                if pipeline.scales is not None or arithmetic.through_registers:
                     threads.sync_warp()
                 release(cursor.stage)
             if arithmetic.promoted:
                 total = functools.reduce(operator.add, (target.load() for target in targets))
-                promote(sums, total, None if pipeline.scales is None else pipeline.scales.factors(full.products[run]))
+                promote(
+                    sums, total, None if pipeline.scales is None else pipeline.scales.tile.factors(full.products[run])
+                )
         return ahead
 
     def _start(self, targets: list[cute.Tensor], full: Full, span: int, block: int, keep: Boolean | bool) -> None:

@@ -44,7 +44,7 @@ def launch(problem: Problem, config: GemmConfig, device: Device, scheduler: Sche
     stages = fit_stages(config, room_for_stages(tiling, device))
     depth, scales = problem.depth(tiling), None
     if problem.scales is not None and problem.has_block_scales:
-        scales = BlockScales(problem.scales, (tiling.rows, tiling.warpgroup_cols), 1, False)
+        scales = BlockScales(problem.scales, (tiling.rows, tiling.warpgroup_cols))
     a, b = CopiedOperand.of(problem.a, tiling.rows, depth), CopiedOperand.of(problem.b, tiling.cols, depth)
     end = stages * tiling.stage_bytes
     return Launch(
@@ -136,8 +136,7 @@ class MainLoop:
             return None
         _, row, col = _place(self.tiling)
         block = ((work.first_step + step * self.scheduler.slices) * self._depth + part * _MMA_BYTES) >> 7
-        held = self.scales.fetch(self.scales.find(work.row + row + down, work.col + col, work.batch, block))
-        return self.scales.factors(self.scales.products(held))
+        return self.scales.factors(self.scales.fetch(work.row + row + down, work.col + col, work.batch, block))
 
     def _wait(self) -> None:
         """Until the oldest step in flight has landed, and every warp has read the step before it."""

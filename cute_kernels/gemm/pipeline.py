@@ -9,31 +9,20 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Uint32
 
 from cute_kernels.gemm.arithmetic import Arithmetic
-from cute_kernels.gemm.config import GemmConfig, Tiling
+from cute_kernels.gemm.config import GemmConfig
 from cute_kernels.gemm.gated import GatedOperand
 from cute_kernels.gemm.operand import SPAN_BYTES, Operand
 from cute_kernels.gemm.pieces import COPIERS, Copied, Copies, Credit, Loaded, Loads
 from cute_kernels.gemm.problem import Problem
-from cute_kernels.gemm.scales import BLOCK, BlockScales
 from cute_kernels.gemm.scheduler import Scheduler, Work
 from cute_kernels.gemm.shared_memory import SHARED_BYTES, SharedMemory, fit_stages
+from cute_kernels.gemm.staged_scales import ScaleCopies, StagedScales
 from cute_kernels.indexing import Divisor
-from primitives import cluster, cp_async, grid, mbarrier, smem, threads, tma
+from primitives import cluster, cp_async, grid, mbarrier, smem, tma
 from primitives.ring import Cursor, Ring
 from primitives.tensor_map import TensorMap
 
 _PLAIN = Arithmetic()
-# From this many sums a step, threads load their own block scales, unless each column has one.
-_DIRECT_SCALES = 128 * 128
-
-
-def _block_scales(problem: Problem, tiling: Tiling) -> BlockScales | None:
-    if problem.scales is None or not problem.has_block_scales:
-        return None
-    spans = problem.depth(tiling) // BLOCK
-    long_steps = tiling.on_wgmma and spans == 1 and tiling.rows * tiling.cols >= _DIRECT_SCALES
-    direct = long_steps and problem.scales[1].height > 1 and all(scale.compact for scale in problem.scales)
-    return BlockScales(problem.scales, (tiling.rows, tiling.cols), spans, not direct)
 
 
 @dataclass(frozen=True)
@@ -50,12 +39,12 @@ class Pipeline:
     stages: Divisor
     first_row_mask: Int32
     cta_group: Constexpr[int]
-    scales: BlockScales | None = None
+    scales: StagedScales | None = None
     arithmetic: Constexpr[Arithmetic] = _PLAIN
 
     @staticmethod
     def memory(problem: Problem, config: GemmConfig) -> SharedMemory:
-        tiling, scales = config.tiling, _block_scales(problem, config.tiling)
+        tiling, scales = config.tiling, StagedScales.of(problem, config.tiling)
         low_parts = tiling.b_bytes if problem.precision == "split" else 0
         more = low_parts + (0 if scales is None else scales.nbytes)
         return SharedMemory.of(tiling, problem.out.itemsize, config.cluster_split, more)
@@ -71,7 +60,7 @@ class Pipeline:
         b = make_b(problem.b, tiling.cols // tiling.cta_group, depth << arithmetic.split)
         stages = Divisor.of(fit_stages(config, memory.stages_within(SHARED_BYTES)))
         first_row_mask = sum(1 << across * height for across in range(width))
-        scales = _block_scales(problem, tiling)
+        scales = StagedScales.of(problem, tiling)
         return Pipeline(a, b, memory.stages_offset, stages, first_row_mask, tiling.cta_group, scales, arithmetic)
 
     @property
@@ -92,12 +81,13 @@ class Pipeline:
         return isinstance(self.a, Copied) or isinstance(self.b, Copied)
 
     @property
-    def stages_scales(self) -> bool:
-        return self.scales is not None and self.scales.staged
+    def loaded_scales(self) -> StagedScales | None:
+        """Any that the producer loads."""
+        return None if self.scales is None or self.scales.copied else self.scales
 
     @property
     def has_copies(self) -> bool:
-        return self.copies_rows or self.stages_scales
+        return self.copies_rows or (self.scales is not None and self.scales.copied)
 
     @property
     def maps(self) -> list[TensorMap]:
@@ -125,7 +115,7 @@ class Pipeline:
         if warp == warps - 1:
             for map in self.maps:
                 tma.prefetch_map(map)
-        fills = self.cta_group + COPIERS * self.copies_rows + self.stages_scales
+        fills = self.cta_group + COPIERS * self.has_copies + (self.loaded_scales is not None)
         for stage in cutlass.range(warp, self.stages.value, warps, unroll=1):
             self.ring.init_stage(stage, releases=releases, fills=fills)
 
@@ -167,69 +157,60 @@ class Pipeline:
         while unit < scheduler.units:
             a, b = _panel(self.a, work.row, work), _panel(self.b, work.col + shift, work)
             a_wait, b_wait = a_turn, b_turn
+            scales, scale_bytes = self._scale_loads(work)
             for step in cutlass.range(work.steps, unroll=1):
                 at = work.first_step + step * scheduler.slices
                 a_stage, b_stage = self.stage(cursor.stage)
-                full = self._acquire(cursor, a.nbytes + b.nbytes)
+                full = self._acquire(cursor, a.nbytes + b.nbytes + scale_bytes)
                 a_wait = load_in_turn(a, a_stage, at, full, width, a_wait, a_mask)
                 b_wait = load_in_turn(b, b_stage, at, full, b_sharers, b_wait, b_mask)
+                scales.load(b_stage + self.b.nbytes, at, full)
                 cursor = ring.next(cursor)
             unit += scheduler.clusters
             work = scheduler.work(unit)
 
+        if cutlass.const_expr(self.loaded_scales is not None):
+            _drain_copies()
         # The other blocks release their stages to this one, which must not exit before they have.
         if scheduler.sharers > 1:
             for _ in cutlass.range(self.stages.value, unroll=1):
                 ring.wait_empty(cursor)
                 cursor = ring.next(cursor)
 
+    def _scale_loads(self, work: Work) -> "tuple[ScaleCopies | _NoLoads, int]":
+        if (scales := self.loaded_scales) is None:
+            return _NoLoads(), 0
+        return scales.copies((work.row, work.col), work.batch), scales.credited_bytes
+
     def _copies(self, work: Work, thread: Int32) -> list[tuple[Copies, int]]:
         """A thread's copies for a tile, each with its offset in a stage."""
         parts = ((self.a, work.row, 0), (self.b, work.col, self.a.nbytes))
-        return [(part.copies(row, work.batch, thread), at) for part, row, at in parts if isinstance(part, Copied)]
-
-    def _copy_rows(self, parts: list[tuple[Copies, int]], cursor: Cursor, step: Int32) -> None:
-        self.ring.wait_empty(cursor)
-        for copies, at in parts:
-            copies.copy(self.stage(cursor.stage)[0] + at, step)
-        if parts:
-            cp_async.arrive(self.ring.full(cursor.stage))
-
-    def _copy_with_scales(self, parts: list[tuple[Copies, int]], cursor: Cursor, step: Int32, work: Work) -> None:
-        assert self.scales is not None
-        values = self.scales.load((work.row, work.col), work.batch, step)
-        self._copy_rows(parts, cursor, step)
-        self.scales.store(self.scales_in(cursor.stage), values)
-        threads.sync_warp()
-        mbarrier.arrive(self.ring.full(cursor.stage), when=threads.lane_index() == 0)
+        found = [(part.copies(row, work.batch, thread), at) for part, row, at in parts if isinstance(part, Copied)]
+        if self.scales is not None and self.scales.copied:
+            found.append((self.scales.copies((work.row, work.col), work.batch, thread), self.a.nbytes + self.b.nbytes))
+        return found
 
     @cute.jit
     def copy(self, scheduler: Scheduler, thread: Int32) -> None:
-        """Each of the `COPIERS`: fill the parts of every stage that TMA does not.
-
-        Their warps take turns with the scales, so that each has several steps to wait for its loads. A warp that
-        skipped a whole lap of the ring could not tell the phases apart.
-        """
+        """Each of the `COPIERS`: fill the parts of every stage that TMA does not."""
         ring, cursor, unit = self.ring, Ring.start(), scheduler.first_unit()
-        wait, turns = threads.shuffle(thread >> 5, 0), cutlass.min(COPIERS // 32, self.stages.value)
-        wait = Int32(cutlass.select_(wait < turns, wait, -1))
         grid.wait_for_previous()
         while unit < scheduler.units:
             work = scheduler.work(unit)
             parts = self._copies(work, thread)
             for step in cutlass.range(work.steps, unroll=1):
-                at = work.first_step + step * scheduler.slices
-                if cutlass.const_expr(not self.stages_scales):
-                    self._copy_rows(parts, cursor, at)
-                elif wait == 0:
-                    self._copy_with_scales(parts, cursor, at, work)
-                elif cutlass.const_expr(self.copies_rows):
-                    self._copy_rows(parts, cursor, at)
-                wait = Int32(cutlass.select_(wait == 0, turns, wait)) - Int32(wait >= 0)
+                ring.wait_empty(cursor)
+                for copies, at in parts:
+                    copies.copy(self.stage(cursor.stage)[0] + at, work.first_step + step * scheduler.slices)
+                cp_async.arrive(ring.full(cursor.stage))
                 cursor = ring.next(cursor)
             unit += scheduler.clusters
-        cp_async.commit()
-        cp_async.wait()
+        _drain_copies()
+
+
+def _drain_copies() -> None:
+    cp_async.commit()
+    cp_async.wait()
 
 
 @dataclass(frozen=True)
