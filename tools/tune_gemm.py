@@ -84,6 +84,9 @@ KEPT = {
     ],
     9216: [Tiling(64, 128, swap=True), *LARGEST],
     2**31: [Tiling(64, 16, 256, swap=True), *LARGEST],
+    "PROMOTED": [Tiling(64, 64, 128), Tiling(128, 192), Tiling(256, 128)],
+    "TRANSPOSING": [Tiling(128, 32, 128), Tiling(128, 256), Tiling(128, 256, swap=True)],
+    "SPLIT": [Tiling(128, 128)],
 }
 
 
@@ -228,9 +231,10 @@ def pick(known: list[dict[Tiling, float]], keep: list[Tiling], size: int) -> str
 def pick_menus(waiting: bool) -> None:
     """One for each range of N, or for each kind of waiting, which leaves room for the kernel that copies an operand."""
     if waiting:
-        cases = waiting_sample(6000, 0)
+        cases = waiting_sample(3000, 0)
         for name, kinds in WAITING_MENUS.items():
-            print(f"{name} = {pick([best_times(case) for case in cases if case.kind in kinds], [], menus.SIZE - 1)}")
+            known = [best_times(case) for case in cases if case.kind in kinds]
+            print(f"{name} = {pick(known, KEPT[name], menus.SIZE - ('32' in kinds[0]))}")
         return
     cases = [*sample(12000, 0), *STANDARD * 30]
     known = {case: best_times(case) for case in set(cases)}

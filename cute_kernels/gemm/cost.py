@@ -139,7 +139,8 @@ def _tilings(problem: Problem) -> tuple[Tiling, ...]:
     if problem.precision == "split":
         return menus.SPLIT
     if Arithmetic.of(problem).promoted:
-        return menus.PROMOTED
+        # A tile that crosses blocks of scales at many places has no registers for their products.
+        return tuple(t for t in menus.PROMOTED if t.swap or t.cols % 32 == 0 or not problem.has_block_scales)
     if Arithmetic.of(problem).through_registers or Arithmetic.of(problem.swapped()).through_registers:
         return menus.TRANSPOSING
     tilings = menus.for_columns(problem.sizes[1])

@@ -142,30 +142,43 @@ MENUS = {
     ),
 }
 
-# For sums that are promoted, and for float32 operands that go through registers, at any N.
+# These serve every N: for promoted sums, for tf32 that is not K-major, and for split float32.
 PROMOTED = (
+    Tiling(64, 8, 128, "cooperative", True),
     Tiling(64, 16, 128, "cooperative", True),
-    Tiling(128, 16, 128, "cooperative", True),
-    Tiling(64, 32, 128, "cooperative", False),
-    Tiling(128, 32, 128, "cooperative", True),
+    Tiling(64, 32, 128, "cooperative", True),
     Tiling(64, 64, 128, "cooperative", False),
-    Tiling(128, 64, 64, "cooperative", True),
     Tiling(128, 64, 64, "cooperative", False),
+    Tiling(128, 96, 64, "cooperative", False),
     Tiling(128, 128, 64, "cooperative", False),
+    Tiling(128, 160, 64, "cooperative", False),
     Tiling(128, 192, 64, "cooperative", False),
-    Tiling(256, 128, 64, "cooperative", True),
+    Tiling(128, 208, 64, "cooperative", False),
     Tiling(256, 128, 64, "cooperative", False),
 )
-TRANSPOSING = (*PROMOTED[:-2], Tiling(128, 256), Tiling(128, 256, swap=True))
+TRANSPOSING = (
+    Tiling(64, 8, 128, "cooperative", True),
+    Tiling(64, 32, 128, "cooperative", True),
+    Tiling(64, 64, 128, "cooperative", True),
+    Tiling(128, 32, 128, "cooperative", False),
+    Tiling(128, 96, 64, "cooperative", True),
+    Tiling(128, 128, 64, "cooperative", True),
+    Tiling(128, 192, 64, "cooperative", True),
+    Tiling(128, 208, 64, "cooperative", False),
+    Tiling(128, 256, 64, "cooperative", False),
+    Tiling(128, 256, 64, "cooperative", True),
+)
 SPLIT = (
     Tiling(64, 8, 128, "cooperative", True),
-    Tiling(128, 16, 128, "cooperative", True),
-    Tiling(64, 32, 64, "cooperative", False),
-    Tiling(128, 32, 64, "cooperative", True),
-    Tiling(128, 64, 64, "cooperative", True),
+    Tiling(64, 32, 128, "cooperative", False),
+    Tiling(64, 32, 128, "cooperative", True),
+    Tiling(128, 32, 128, "cooperative", True),
     Tiling(128, 64, 64, "cooperative", False),
-    Tiling(128, 128, 64, "cooperative", True),
+    Tiling(128, 64, 64, "cooperative", True),
+    Tiling(128, 96, 64, "cooperative", False),
+    Tiling(128, 96, 64, "cooperative", True),
     Tiling(128, 128, 64, "cooperative", False),
+    Tiling(128, 128, 64, "cooperative", True),
 )
 
 TILINGS = tuple(dict.fromkeys(tiling for menu in MENUS.values() for tiling in menu))

@@ -77,15 +77,15 @@ class Constants:
     reduce_megabyte: float = 0.265
     reduce_spill: float = 0.957
     reduce_part: float = 0.0923
-    span_latency: float = 0.06
-    promote_col: float = 0.0005
-    fragment_latency: float = 0.04
-    split_latency: float = 0.1
-    scale_factor: float = 0.002
-    waiting_mma: float = 1.0
-    waiting_sharpness: float = 5.61
-    copy_launch: float = 1.8
-    copy_megabyte: float = 0.38
+    span_latency: float = 0.0423
+    promote_col: float = 0.00064
+    fragment_latency: float = 0.062
+    split_latency: float = 0.109
+    scale_factor: float = 0.0064
+    waiting_mma: float = 0.947
+    shared_pause: float = 0.948
+    copy_launch: float = 2.18
+    copy_megabyte: float = 0.346
 
 
 @dataclass(frozen=True)
@@ -193,13 +193,19 @@ def microseconds(shape: Shape, configs: Configs, global_split: Array, c: Constan
     waves = waves + smooth_max(c.dram_sharpness, multiply[1], share[1] * rate * reads)
 
     # A block that leaves room on its SM lets the next kernel set up beside it.
-    roomy = (configs.two_fit & (steps * (full_waves + 1) <= configs.paired_stages)) | (2 * blocks <= configs.sm_count)
+    two_fit = configs.two_fit & ~((shape.promoted | _fragments(shape, configs)) & (configs.rows > 64))
+    roomy = (two_fit & (steps * (full_waves + 1) <= configs.paired_stages)) | (2 * blocks <= configs.sm_count)
     start = c.launch + c.cluster_launch * np.log2(configs.cluster) + c.crowded_launch * ~roomy
     waves = waves * (1 + c.paired_crowding * (roomy & (2 * blocks > configs.sm_count)))
     end = store + c.store_megabyte * share[1] * out_megabytes * write_factor
     spilled = np.maximum(0, out_megabytes - _PARTS_IN_L2_MEGABYTES)
     reduce = c.reduce + c.reduce_megabyte * out_megabytes + c.reduce_spill * spilled + c.reduce_part * global_split
     return start + waves + end + split * reduce + _copies(shape, configs, c)
+
+
+def _fragments(shape: Shape, configs: Configs) -> NDArray[np.bool_]:
+    """Whether the first operand goes through registers."""
+    return shape.float32 & (shape.split | ~configs.oriented(shape.a_k_major, shape.b_k_major)[0])
 
 
 def _copies(shape: Shape, configs: Configs, c: Constants) -> Array | float:
@@ -218,7 +224,7 @@ def _step(shape: Shape, configs: Configs, active: Array, missed_megabytes: Array
     rows, cols, depth = configs.rows, configs.cols, configs.depth
     instructions = rows / 64 * depth / 16 * (1 + 2 * shape.split)
     mma = instructions * cols / 2 * c.mma_cycle * (1 + c.mma_slowdown * (active / configs.sm_count) ** 2)
-    fragments = shape.float32 & (shape.split | ~configs.oriented(shape.a_k_major, shape.b_k_major)[0])
+    fragments = _fragments(shape, configs)
     shared = instructions * (16 / (1 + 2 * shape.split) + cols / 4) * c.shared_read_cycle + c.step_overhead
     # A warpgroup that waits for each span does its own share of the multiplies and these pauses in turn.
     pause = (
@@ -228,10 +234,11 @@ def _step(shape: Shape, configs: Configs, active: Array, missed_megabytes: Array
         + c.split_latency * shape.split
         + c.scale_factor * shape.block_scales * cols / np.where(configs.swap, 8, np.gcd(cols.astype(int), 128))
     )
+    pause = pause * (1 + c.shared_pause * (rows > 64))
     serial = (
         np.maximum(mma, shared) * configs.warpgroup_rows / rows + configs.warpgroup_rows / 64 * depth / SPAN * pause
     )
-    mma = np.where(fragments | shape.promoted, smooth_max(c.waiting_sharpness, c.waiting_mma * mma, serial), mma)
+    mma = np.where(fragments | shape.promoted, smooth_max(c.step_sharpness, c.waiting_mma * mma, serial), mma)
 
     height, width = configs.sides(shape)
     tiles_down, tiles_across = configs.tiles(shape)

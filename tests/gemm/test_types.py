@@ -75,7 +75,8 @@ def test_any_launch(backend, kind, tiling, majors, data):
     ("kind", "tiling", "majors"),
     [
         *(("float32", tiling, majors) for tiling in menus.SPLIT for majors in ("nt", "tn")),
-        *((kind, tiling, "tn") for tiling in menus.PROMOTED for kind in ("tf32", "fp8")),
+        *(("tf32", tiling, "tn") for tiling in menus.TRANSPOSING),
+        *(("fp8", tiling, "tn") for tiling in menus.PROMOTED),
     ],
     ids=str,
 )
