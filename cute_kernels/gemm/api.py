@@ -48,7 +48,9 @@ def gemm(
         tracked = tracked or (residual is not None and residual.requires_grad)
     except AttributeError:
         tracked = False  # The checks of the call say which argument is not a tensor.
-    tracked, compiling, casting = tracked and is_grad_enabled(), is_compiling(), _is_any_autocast_enabled()
+    tracked = tracked and is_grad_enabled()
+    if type(a) is Tensor and not (tracked or is_compiling() or _is_any_autocast_enabled()):
+        return eager.gemm(a, b, bias, activation, residual, out, out_dtype, config)
     if type(a) is not Tensor and _is_distributed(a):
         from cute_kernels.gemm import sharding
 
@@ -56,8 +58,7 @@ def gemm(
             raise TypeError("out is given and a is a DTensor; leave out as None and use the result")
         check_name(activation, gated=True)
         return sharding.gemm(partial(gemm, out_dtype=out_dtype, config=config), a, b, bias, activation, residual)
-    if not (tracked or compiling or casting):
-        return eager.gemm(a, b, bias, activation, residual, out, out_dtype, config)
+    compiling, casting = is_compiling(), _is_any_autocast_enabled()
     dtype = _autocast_type(a) if casting and tracked and not compiling and out is None else None
     if casting and out is None and (dtype is None or dtype != _autocast_type(b)):
         a, b, dtype = autocast(a), autocast(b), None
