@@ -22,7 +22,7 @@ _LEAST_ROW_BYTES = 512
 _LEAST_TILE_BYTES, _MOST_TILE_BYTES = 4096, 8192
 _SECTOR_BYTES = 32
 _BOX_BYTES = 2048
-_TILE_AT = 128
+TILE_AT = 128
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,26 @@ class Pieces:
     row_bytes: Int64
     pitch: Int64
 
+    @cute.jit
+    def start(self, index: Index, loaded: cute.Pointer) -> tuple[Int32, Int32, Int64, Int32]:
+        """Set up the barrier and wait for the kernel before. Returns the first row and byte, each with their number."""
+        group, piece = self.count.divmod(cute.arch.block_idx()[0])
+        first, column = group * self.rows, Int64(piece) * Int64(self.piece_bytes)
+        rows = cutlass.min(self.rows, index.length - first)
+        nbytes = Int32(cutlass.min(Int64(self.piece_bytes), self.row_bytes - column))
+        if threads.lane_index() == 0:
+            mbarrier.init(loaded, 1)
+            mbarrier.fence_init()
+        grid.follow_previous()
+        return first, rows, column, nbytes
+
+
+def lowest_bit(mask: Int32) -> Int32:
+    return cute.arch.popc(~mask & mask - 1)
+
 
 @cute.jit
-def _fetch_rows(tile: cute.Pointer, start: cute.Pointer, found: Int32, nbytes: Int32, loaded: cute.Pointer) -> None:
+def fetch_rows(tile: cute.Pointer, start: cute.Pointer, found: Int32, nbytes: Int32, loaded: cute.Pointer) -> None:
     """Copy each lane's `start` to its row of the tile, if its bit of `found` is set."""
     lane = threads.lane_index()
     if lane == 0:
@@ -51,7 +68,7 @@ def _fetch_rows(tile: cute.Pointer, start: cute.Pointer, found: Int32, nbytes: I
 def _clear_rows(tile: cute.Pointer, missing: Int32, nbytes: Int32) -> None:
     """Fill with zeros the tile's rows whose bits are set in `missing`."""
     while missing != 0:
-        row = cute.arch.popc(~missing & missing - 1)
+        row = lowest_bit(missing)
         for place in cutlass.range(threads.lane_index() * WIDEST, nbytes, 32 * WIDEST, unroll=1):
             cute.make_tensor(at(tile, row * nbytes + place), 4).store(cute.full((4,), 0, Int32))
         missing &= missing - 1
@@ -68,7 +85,7 @@ def _fetch_quads(map: TensorMap, row: Int32, rows: Int32, nbytes: Int32, loaded:
         mbarrier.arrive_expect(loaded, (rows + 3 & -4) * nbytes)
     threads.sync_warp()
     if (lane & 3 == 0) & (lane < rows):
-        tma.gather4(at(smem.dynamic(_TILE_AT), lane * nbytes), map, 0, quad, loaded)
+        tma.gather4(at(smem.dynamic(TILE_AT), lane * nbytes), map, 0, quad, loaded)
 
 
 @cute.kernel
@@ -76,21 +93,14 @@ def gather_pieces(
     source: cute.Pointer | TensorMap, target: cute.Pointer, index: Index, pieces: Pieces, policy: Int64
 ) -> None:
     lane, loaded = threads.lane_index(), mbarrier.at(smem.dynamic())
-    tile = cute.recast_ptr(smem.dynamic(_TILE_AT), dtype=Int32).align(WIDEST)
-    group, piece = pieces.count.divmod(cute.arch.block_idx()[0])
-    first, column = group * pieces.rows, Int64(piece) * Int64(pieces.piece_bytes)
-    rows = cutlass.min(pieces.rows, index.length - first)
-    nbytes = Int32(cutlass.min(Int64(pieces.piece_bytes), pieces.row_bytes - column))
-    if lane == 0:
-        mbarrier.init(loaded, 1)
-        mbarrier.fence_init()
-    grid.follow_previous()
+    tile = cute.recast_ptr(smem.dynamic(TILE_AT), dtype=Int32).align(WIDEST)
+    first, rows, column, nbytes = pieces.start(index, loaded)
     row = index.row(first + cutlass.min(lane, rows - 1))
     if const_expr(isinstance(source, TensorMap)):
         _fetch_quads(source, row, rows, nbytes, loaded)
     else:
         found = cute.arch.vote_ballot_sync((lane < rows) & (row < index.limit))
-        _fetch_rows(tile, at(source, Int64(row) * pieces.pitch + column), found, nbytes, loaded)
+        fetch_rows(tile, at(source, Int64(row) * pieces.pitch + column), found, nbytes, loaded)
         _clear_rows(tile, cute.arch.vote_ballot_sync(lane < rows) ^ found, nbytes)
     if lane == 0:
         mbarrier.wait(loaded, 0)
@@ -123,6 +133,6 @@ def launch(move: Move, device: Device, index: Index) -> Launch | None:
         move.store_policy(device),
         grid=ceil_div(index.length, rows) * count,
         block=32,
-        shared_bytes=_TILE_AT + rows * piece_bytes + slack,
+        shared_bytes=TILE_AT + rows * piece_bytes + slack,
         dependent=True,
     )

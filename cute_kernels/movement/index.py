@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32, Int64, Uint32, Uint64
+from cutlass import Boolean, Int32, Int64, Uint32, Uint64
 
 from cute_kernels.runtime.arguments import Address
 from primitives import View
@@ -23,9 +23,15 @@ class Index:
     def of(view: View, limit: int) -> "Index":
         return Index(Address(view, view.itemsize), view.strides[0], view.shape[0], limit)
 
+    def number(self, position: Int32) -> Uint32 | Uint64:
+        """The number at a position, or the last one if the position is past the end."""
+        unsigned = Uint64 if self.start.dtype.width == 64 else Uint32
+        return unsigned((self.start + Int64(cutlass.min(position, self.length - 1)) * self.stride).load())
+
+    def is_valid(self, position: Int32, number: Uint32 | Uint64) -> Boolean:
+        return (position < self.length) & (number < type(number)(self.limit))
+
     def row(self, position: Int32) -> Int32:
         """The row at a position, or `limit` if the number is invalid or the position is past the end."""
-        unsigned = Uint64 if self.start.dtype.width == 64 else Uint32
-        number = unsigned((self.start + Int64(cutlass.min(position, self.length - 1)) * self.stride).load())
-        valid = (position < self.length) & (number < unsigned(self.limit))
-        return Int32(cutlass.select_(valid, Int32(number), self.limit))
+        number = self.number(position)
+        return Int32(cutlass.select_(self.is_valid(position, number), Int32(number), self.limit))

@@ -34,12 +34,12 @@ class Rows:
     parts: Constexpr[int]
 
     @staticmethod
-    def of(out: View, src: View, weights: View | None, *, most_width: int = 8, most_parts: int = 1) -> "Rows":
+    def of(out: View, src: View, weights: View | None, *, most_share: int = 8, most_parts: int = 1) -> "Rows":
         """The widest columns that the layouts allow, and as many for each thread as fill a vector."""
-        move = Move.of(src, out, indexed=True).widened(min(most_width * src.itemsize, WIDEST))
+        move = Move.of(src, out, indexed=True).widened(min(most_share * src.itemsize, WIDEST))
         sizes, sources, targets = zip(*move.axes, strict=True)
         columns, width = move.units // sizes[0], move.unit // src.itemsize
-        parts = min(most_parts, WIDEST // move.unit)
+        parts = min(most_parts, WIDEST // move.unit, most_share // width)
         return Rows(
             Address(src, move.unit),
             Address(out, move.unit),
@@ -103,6 +103,11 @@ class Strip:
 
     def load_out(self, row: Int32, present: Boolean = True) -> cute.TensorSSA:
         return self._load(self.out, Int64(row) * self.rows.out_strides[0], present)
+
+    def prefetch(self, source: Int32, target: Int32) -> None:
+        """Start fetching the line with the first column of a row of `src` and of one of `out`."""
+        memory.prefetch(at(self.src[0], Int64(source) * self.rows.src_strides[0]))
+        memory.prefetch(at(self.out[0], Int64(target) * self.rows.out_strides[0]))
 
     def store_out(self, row: Int32, values: cute.TensorSSA) -> None:
         parts = values.reshape((self.rows.width, self.rows.parts))

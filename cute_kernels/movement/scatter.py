@@ -4,9 +4,12 @@ The estimates are microseconds, fitted to an H100's times on random shapes.
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 from cute_kernels.indexing import ceil_div
-from cute_kernels.movement import atomic_add, scanned_add, sort, sorted_add
+from cute_kernels.movement import atomic_add, binned_add, bulk_add, scanned_add, sort, sorted_add
 from cute_kernels.movement.index import Index
 from cute_kernels.movement.move import CACHED_BYTES, MAX_UNITS
 from cute_kernels.movement.rows import Rows
@@ -20,29 +23,58 @@ _MEGA = 1e6
 _FEW_OWNERS = 2**20
 
 
+class Method(NamedTuple):
+    microseconds: float
+    launches: Callable[[], list[Launch]]
+
+
 def launches(
     out: View, index: View, src: View, weights: View | None, repeatable: bool, scratch: Scratch, device: Device
 ) -> list[Launch]:
     if 0 in out.shape or 0 in src.shape:
         return []
-    rows, narrow = Rows.of(out, src, weights, most_parts=4), Rows.of(out, src, weights, most_width=4)
-    targets = Index.of(index, out.shape[0])
-    method = choose(rows, narrow, targets, ordered=repeatable or device.sm < 90)
-    if method == "atomic":
-        return atomic_add.launches(narrow, targets, scratch)
-    if method == "scanned":
-        return [scanned_add.launch(rows, targets, device)]
-    return sorted_add.launches(rows, targets, scratch, device)
+    rows, targets = partial(Rows.of, out, src, weights), Index.of(index, out.shape[0])
+    methods = _ordered_methods(rows(most_parts=4), targets, scratch, device)
+    if not repeatable and device.sm >= 90 and out.itemsize == 4:
+        methods |= _float32_methods(rows(most_share=4), targets)
+    elif not repeatable and device.sm >= 90:
+        methods |= _16_bit_methods(partial(rows, most_share=4), targets, scratch, device)
+    return methods[choose(methods)].launches()
 
 
-def choose(rows: Rows, narrow: Rows, index: Index, *, ordered: bool) -> str:
-    """The quickest method. `narrow` is the same rows as the reductions take them."""
-    times = {"sorted": _sorted_time(rows, index)}
+def choose(methods: dict[str, Method]) -> str:
+    return min(methods, key=lambda name: methods[name].microseconds)
+
+
+def _ordered_methods(rows: Rows, index: Index, scratch: Scratch, device: Device) -> dict[str, Method]:
+    methods = {"sorted": Method(_sorted_time(rows, index), lambda: sorted_add.launches(rows, index, scratch, device))}
     if index.length <= scanned_add.MAX_ROWS:
-        times["scanned"] = _scanned_time(rows, index)
-    if not ordered:
-        times["atomic"] = _atomic_time(narrow, index)
-    return min(times, key=times.__getitem__)
+        methods["scanned"] = Method(_scanned_time(rows, index), lambda: [scanned_add.launch(rows, index, device)])
+    return methods
+
+
+def _float32_methods(rows: Rows, index: Index) -> dict[str, Method]:
+    time = _atomic_time(rows, index)
+    methods = {"atomic": Method(time, lambda: [atomic_add.launch(rows, index)])}
+    if bulk_add.can_add(rows):
+        gain = 0.3 if bulk_add.suits(rows, index) else -math.inf
+        methods["bulk"] = Method(time - gain, lambda: [bulk_add.launch(rows, index)])
+    return methods
+
+
+def _16_bit_methods(rows_of: Callable[..., Rows], index: Index, scratch: Scratch, device: Device) -> dict[str, Method]:
+    rows, long, methods = rows_of(most_parts=2), rows_of(most_parts=4), {}
+    elements, pooled = long.lanes * long.share, partial(atomic_add.pooled_launches, rows, index, scratch)
+    if binned_add.fits(rows, index, device):
+        methods["binned"] = Method(_binned_time(rows, index, device), lambda: [binned_add.launch(rows, index, device)])
+    if 4 * index.limit * elements <= MAX_UNITS:
+        methods["pooled"] = Method(_pooled_time(rows, index), partial(pooled, owned=False))
+    if 4 * index.length * elements <= MAX_UNITS and index.limit <= max(_FEW_OWNERS, index.length * elements):
+        methods["owned"] = Method(_owned_time(rows, index), partial(pooled, owned=True))
+        methods["sparing"] = Method(
+            _sparing_time(long, index), partial(atomic_add.sparing_launches, long, index, scratch)
+        )
+    return methods
 
 
 def distinct(count: int, rows: int) -> float:
@@ -67,17 +99,41 @@ def _scanned_time(rows: Rows, index: Index) -> float:
     """With an allowance for a crowded target, which slows this method most."""
     blocks = index.length * ceil_div(rows.lanes, 32)
     searching = blocks * (0.48 + 0.22 * scanned_add.warp_count(index.length)) / 1000
-    return 1.4 + 0.6 * _memory_time(rows, index) + searching + min(index.length / 100, 1.2)
+    return 1.4 + 0.6 * _memory_time(rows, index) + searching + min(index.length / 40, 1.2)
+
+
+def _missed_megabytes(rows: Rows, index: Index) -> float:
+    """What the reductions to float32 rows read again because those rows exceed the cache."""
+    row_bytes, hit = 4 * rows.columns * rows.width, distinct(index.length, index.limit)
+    return max(0, 1 - CACHED_BYTES / (hit * row_bytes)) * (index.length - hit) * row_bytes / _MEGA
 
 
 def _atomic_time(rows: Rows, index: Index) -> float:
-    elements, hit = rows.columns * rows.width, distinct(index.length, index.limit)
-    missed_bytes = max(0, 1 - CACHED_BYTES / (4 * hit * elements)) * 4 * (index.length - hit) * elements
-    reductions = index.length * (1.1 * elements + 0.65 * rows.lanes)
-    time = 1.5 + _memory_time(rows, index) + (reductions + 1.35 * missed_bytes) / _MEGA
-    if rows.out.view.itemsize == 4:
-        return time
-    pool_bytes = 4 * min(index.length, index.limit) * elements
-    if pool_bytes > MAX_UNITS or index.limit > max(_FEW_OWNERS, index.length * elements):
-        return math.inf
-    return time + 2.4 + (1.05 * pool_bytes + 0.57 * max(pool_bytes - CACHED_BYTES, 0)) / _MEGA
+    reductions = index.length * rows.lanes * (1.1 * rows.share + 0.65) / _MEGA
+    return 1.5 + _memory_time(rows, index) + reductions + 1.35 * _missed_megabytes(rows, index)
+
+
+def _pool_time(rows: Rows, slots: int) -> float:
+    nbytes = 4 * slots * rows.lanes * rows.share
+    return (0.8 * nbytes + 1.75 * max(nbytes - CACHED_BYTES, 0)) / _MEGA
+
+
+def _pooled_time(rows: Rows, index: Index) -> float:
+    reductions = index.length * rows.lanes * (1.8 * rows.share + 0.45) / _MEGA
+    return 3.25 + _pool_time(rows, index.limit) + reductions + 0.8 * _missed_megabytes(rows, index)
+
+
+def _owned_time(rows: Rows, index: Index) -> float:
+    threads = 1.9 * index.length * rows.lanes / _MEGA
+    return 3.9 + _pool_time(rows, index.length) + threads + 1.9 * _memory_time(rows, index)
+
+
+def _sparing_time(rows: Rows, index: Index) -> float:
+    return 6.4 + index.length * (86 + rows.lanes * (10 + 1.4 * rows.parts)) / _MEGA
+
+
+def _binned_time(rows: Rows, index: Index, device: Device) -> float:
+    bins, _ = binned_add.split(rows, index, device)
+    terms = (index.length << bins.shift) / min(1 << bins.bits, index.limit)
+    listing = 0.22 * index.length / 1000 + 0.09 * math.log2(1 + index.length / index.limit)
+    return 2.2 + listing + 2 * _memory_time(rows, index) + (rows.parts - 1) * terms / 1000

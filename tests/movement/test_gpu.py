@@ -28,9 +28,12 @@ WAYS = {
     "direct gather": ((5000, 77), BF16, ck.gather_rows, gathered),
     "bulk gather": ((25000, 576), BF16, ck.gather_rows, gathered),
     "atomic": scatter(5000, 64, FP32),
-    "pooled": scatter(5000, 64, BF16),
-    "scanned": scatter(100, 1024, BF16),
-    "sorted": scatter(10000, 1024, BF16),
+    "bulk": scatter(10000, 64, FP32),
+    "binned": scatter(5000, 64, BF16),
+    "pooled": scatter(20000, 16, BF16),
+    "sparing": scatter(40000, 128, BF16),
+    "scanned": scatter(20, 1024, BF16),
+    "sorted": scatter(17000, 1024, BF16),
 }
 every_way = pytest.mark.parametrize(("shape", "dtype", "ours", "reference"), WAYS.values(), ids=WAYS)
 

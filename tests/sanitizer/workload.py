@@ -41,7 +41,7 @@ def movement():
         (50, 130, 37),
         (300, 3000, 24),
         (100, 3000, 264),
-        *[(99, 26001, 512)] * (DEVICE == "cuda"),
+        *[(99, 26001, 512), (90001, 40001, 136), (70001, 17001, 9), (400, 301, 136)] * (DEVICE == "cuda"),
     ]:
         x, index = values(rows, width), (torch.arange(count, device=DEVICE) * 7) % (rows + 2) - 1
         valid = (index >= 0) & (index < rows)
