@@ -4,7 +4,7 @@ A key's position is its place in the request: from 0 to the length - 1. Whatever
 address outside the cache.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import cutlass
@@ -106,9 +106,6 @@ class Paged:
         runs = problem.cache.restride((pages, heads, size // RUN, RUN, width), (page, head, RUN * row, row, 1))
         map = tensor_map.tiled(runs, (SPAN, RUN, 1, 1, 1), swizzle=128, l2_fetch=256)
         return Paged(map, Table.of(problem.table, problem.pages), Divisor.of(size))
-
-    def guessed(self) -> "Paged":
-        return replace(self, table=replace(self.table, guess=True))
 
     def fetch(self, tile: Place, position: Int32, length: Int32) -> Entry:
         return self.table.fetch(tile, self.page_size.divmod(position)[0], position < length)

@@ -41,7 +41,7 @@ class Merge:
 
 def launch(problem: Problem, partition: Partition, statistics: Statistics, partial: View) -> Launch:
     expected = partition.parts_per_unit.value
-    parts, vectors, resident = T.merge if T.merge[0] else (8, 1, 2) if expected > 4 else (4, 2, 3)
+    parts, vectors, resident = (8, 1, 2) if expected > 4 else (4, 2, 3)
     ways = min(ceil_div(expected - 2, parts), _MOST_WAYS)
     way_bits = max(ways - 1, 0).bit_length()
     strides = tuple(map(Int64, problem.out.strides[:4]))
@@ -53,7 +53,7 @@ def launch(problem: Problem, partition: Partition, statistics: Statistics, parti
     return Launch(
         merge_attention,
         merge,
-        (T.merge, T.trace),
+        (T.trigger, T.trace),
         Int64(ADDRESS[0]),
         grid=shape,
         block=_THREADS,
@@ -74,6 +74,8 @@ def merge_attention(merge: Merge, tune: Constexpr, trace: Int64) -> None:
     seat = (warp << sharing_bits) + (threads.lane_index() & ((1 << sharing_bits) - 1))
     stride = VALUE_WIDTH // merge.vectors
     row, column = seat >> (stride // _COLUMNS).bit_length() - 1, seat * _COLUMNS & stride - 1
+    if cutlass.const_expr(T.trigger):
+        grid.launch_dependents()
     grid.follow_previous()
     stamp(number, 1)
     split = partition.split(entry)

@@ -16,6 +16,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int32, Uint32
 
 from cute_kernels.indexing import Divisor, ceil_div
+from cute_kernels.mla.hopper.tune import T
 from cute_kernels.mla.keys import Lengths
 from cute_kernels.mla.problem import BLOCK, Problem
 from cute_kernels.mla.tiles import Place, Tiles
@@ -92,7 +93,7 @@ class Partition:
                 f"q has {units * lanes} tiles of heads with up to {problem.capacity} keys each, and the limit is "
                 "2**36 pairs of a tile and a key; split the batch"
             )
-        parts = min(sm_count // lanes, units * blocks)
+        parts = min(sm_count // lanes, ceil_div(units * blocks, T.least) if T.least > 2 else units * blocks)
         whole = units - units % parts if problem.sparse and units >= _MANY_ROUNDS * parts else 0
         per_request, ways = map(Divisor.of, (tiles.per_request // lanes, max(parts // max(units - whole, 1), 1)))
         splits = start(scratch.array(Int32, 4 * parts))

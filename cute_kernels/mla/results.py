@@ -12,7 +12,6 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Int64
 
 from cute_kernels.indexing import offset
-from cute_kernels.mla.hopper.tune import T
 from cute_kernels.mla.partition import Partition
 from cute_kernels.mla.problem import VALUE_WIDTH, Problem
 from cute_kernels.mla.softmax import Softmax
@@ -102,6 +101,6 @@ class Outputs:
     def store(self, tile: Place, slot: Int32, column: Int32, panel: cute.Pointer) -> None:
         """One thread: start storing a panel of a piece's normalised rows, as `tma.store` does."""
         if slot < 0:
-            tma.store(self.final, tile.coordinates(column), panel, policy=cache.EVICT_FIRST if T.stream & 2 else None)
+            tma.store(self.final, tile.coordinates(column), panel, policy=cache.EVICT_FIRST)
         else:
             tma.store(self.partial, (column, 0, 0, 0, slot), panel)

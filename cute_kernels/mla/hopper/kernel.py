@@ -25,20 +25,22 @@ from cute_kernels.mla.partition import Partition
 from cute_kernels.mla.problem import Problem
 from cute_kernels.mla.results import Outputs, Statistics
 from cute_kernels.runtime.launch import Launch
-from primitives import cluster, grid, threads, tma
+from primitives import cache, cluster, grid, threads, tma
 
 # The operands of a wgmma lie above a thread's first 24 registers and below its last two, so 128 of them take 160.
 _MATH_REGISTERS, _LOADER_REGISTERS = 160, 32
 
 
 def launch(problem: Problem, partition: Partition, statistics: Statistics, outputs: Outputs) -> Launch:
+    # Keys that only one tile reads should not push the rest out of L2. In prefill, every request reads the same ones.
+    once = partition.tiles.per_request == 1 and (problem.quantised or not problem.sparse)
+    policy = cache.EVICT_FIRST if (once if T.policy < 0 else T.policy) else cache.EVICT_NORMAL
     source: Source
     if problem.sparse:
-        source = (Quantised if problem.quantised else Gathered)(Indexed.of(problem))
+        source = (Quantised if problem.quantised else Gathered)(Indexed.of(problem), policy)
     else:
-        source = Pages(Paged.of(problem))
-    paired = partition.lanes.value % 2 == 0
-    sharers = 2 if paired and source.shares and T.share else 1
+        source = Pages(Paged.of(problem), policy)
+    sharers = 2 if partition.lanes.value % 2 == 0 and source.shares else 1
     return Launch(
         hopper_attention,
         Attention.of(problem, partition, statistics, outputs, sharers),
@@ -47,7 +49,7 @@ def launch(problem: Problem, partition: Partition, statistics: Statistics, outpu
         cutlass.Int64(ADDRESS[0]),
         grid=partition.grid,
         block=4 * 128,
-        cluster=2 if sharers > 1 or (T.cluster and paired and not source.shares) else None,
+        cluster=sharers if sharers > 1 else None,
         shared_bytes=shared.NBYTES,
         dependent=True,
     )
@@ -71,7 +73,7 @@ def hopper_attention(attention: Attention, source: Source, tune: cutlass.Constex
     threads.sync()
     if cutlass.const_expr(attention.sharers > 1):
         cluster.wait()
-    if cutlass.const_expr(isinstance(source, Pages) and T.scout > 0):
+    if cutlass.const_expr(T.scout > 0):
         if warp >> 2 == 2:
             loaders.scout(attention, source, warp & 3)
     grid.follow_previous()

@@ -47,20 +47,24 @@ def load(attention: Attention, source: Source, stage: Stage, warp: Int32) -> Non
 
 
 @cute.jit
-def scout(attention: Attention, source: Pages, warp: Int32) -> None:
+def scout(attention: Attention, source: Source, warp: Int32) -> None:
     """Four warps, while the previous kernel may still run: guess the block's first keys, and bring them into L2.
 
     Memory would otherwise be idle from that kernel's last read to this one's first. A wrong guess costs only time.
     """
-    partition, keys = attention.partition.guessed(), source.keys.guessed()
+    partition, table = attention.partition.guessed(), replace(source.keys.table, guess=True)
+    source = replace(source, keys=replace(source.keys, table=table))  # type: ignore[arg-type]
     walk = partition.begin()
     if partition.continues(walk):
         piece, _ = partition.take(walk)
         for block in cutlass.range(cutlass.min(piece.blocks, T.scout), unroll=1):
             position = (piece.first + block) * BLOCK + warp * RUN
-            run = keys.run(keys.fetch(piece.tile, position, piece.length), piece.tile, position, piece.length)
+            entry = source.fetch(piece.tile, position, piece.length)
             if not mbarrier.test(Queued.ring().full(0), 0):
-                source.prefetch(run, range(attention.panels))
+                source.prefetch(entry, piece.tile, position, piece.length, attention.panels)
+                if (block == 0) & threads.elect():
+                    for panel in cutlass.range(warp, attention.panels, WARPS, unroll=1):
+                        tma.prefetch(attention.queries, piece.tile.coordinates(panel * SPAN))
 
 
 @cute.jit
@@ -77,12 +81,9 @@ def _load_piece(attention: Attention, source: Source, piece: Piece, queued: Queu
         queued.put(tile, piece.slot, visible, piece.blocks)
     body, stage = stage.body, stage.after_queries()
     opening = Load(stage, warp, tile, first, end, visible, piece.blocks, entries, attention.panels, attention.sharers)
-    if cutlass.const_expr(T.order2 == 1):
-        source.begin(opening)
+    source.begin(opening)
     _load_queries(attention, source, tile, body, queued, warp)
     mark(14, queued.number)
-    if cutlass.const_expr(T.order2 == 0):
-        source.begin(opening)
     for block in cutlass.range(piece.blocks, unroll=1):
         position = first + block * BLOCK
         known = (*entries, source.fetch(tile, position + 2 * BLOCK, end))
@@ -97,7 +98,6 @@ def _load_queries(
     attention: Attention, source: Source, tile: Place, body: Section, queued: Queued, warp: Int32
 ) -> None:
     (ring, cursor), nbytes = shared.query_ring(queued), attention.partition.tiles.rows * ROW_BYTES
-    policy = cache.EVICT_FIRST if T.stream & 1 else None
     body.wait_empty()
     if cutlass.const_expr(source.fills > WARPS):
         cp_async.arrive(body.full)
@@ -106,7 +106,13 @@ def _load_queries(
             mbarrier.arrive_expect(body.full, 2 * nbytes)
             for i in cutlass.range_constexpr(2):
                 target = smem.element(body.start, 2 * warp + i, PANEL_BYTES)
-                tma.load(target, attention.queries, tile.coordinates((2 * warp + i) * SPAN), body.full, policy=policy)
+                tma.load(
+                    target,
+                    attention.queries,
+                    tile.coordinates((2 * warp + i) * SPAN),
+                    body.full,
+                    policy=cache.EVICT_FIRST,
+                )
     else:
         mbarrier.arrive(body.full, when=threads.lane_index() == 0)
         ring.wait_empty(cursor)
@@ -114,4 +120,4 @@ def _load_queries(
             mbarrier.arrive_expect(ring.full(0), nbytes * (attention.panels - HELD))
             for panel in cutlass.range_constexpr(HELD, attention.panels):
                 at = tile.coordinates(panel * SPAN)
-                tma.load(shared.query_panel(panel), attention.queries, at, ring.full(0), policy=policy)
+                tma.load(shared.query_panel(panel), attention.queries, at, ring.full(0), policy=cache.EVICT_FIRST)

@@ -14,8 +14,7 @@ from cutlass import BFloat16, Boolean, Float32, Int32
 
 from cute_kernels.mla.hopper import shared
 from cute_kernels.mla.hopper.shared import BODIES, WARPS, Section
-from cute_kernels.mla.hopper.sources import Load, Named, policy
-from cute_kernels.mla.hopper.tune import T
+from cute_kernels.mla.hopper.sources import Load, Named
 from cute_kernels.mla.keys import RUN
 from cute_kernels.mla.panels import ROPE, ROW_BYTES, swizzled, vector
 from cute_kernels.mla.problem import QUANTISED_BYTES, ROPE_OFFSET, SCALE_GROUP, SCALES_OFFSET
@@ -59,6 +58,9 @@ class Quantised(Named):
     fills: ClassVar[int] = WARPS
     shares: ClassVar[bool] = True
 
+    def key_bytes(self, panels: int) -> int:
+        return QUANTISED_BYTES
+
     @cute.jit
     def begin(self, load: Load) -> None:
         """Fill both buffers."""
@@ -76,14 +78,11 @@ class Quantised(Named):
             for half in cutlass.range(2, unroll=1):
                 # Keys that are four apart lie in different banks.
                 _widen(load, group, 2 * half + (lane >> 4) + (lane >> 1 & 4))
-            if cutlass.const_expr(T.order == 0):
-                if number == 2 // load.sharers - 1:
-                    _announce(load)
+            if number == 2 // load.sharers - 1:
+                _announce(load)
             threads.sync_warp()
             if load.left > load.sharers:
                 self._fetch(group, load.slot(self.keys, load.sharers))
-        if cutlass.const_expr(T.order == 1):
-            _announce(load)
 
     @cute.jit
     def _fetch(self, group: Group, slot: Int32) -> None:
@@ -101,7 +100,7 @@ class Quantised(Named):
             mbarrier.arrive_expect(group.barrier, count * QUANTISED_BYTES)
         if own & (slot >= 0):
             source = self.keys.address(self.keys.offset(slot))
-            bulk.copy(group.bytes(key), source, QUANTISED_BYTES, barrier=group.barrier, policy=policy())
+            bulk.copy(group.bytes(key), source, QUANTISED_BYTES, barrier=group.barrier, policy=self.policy)
         threads.sync_warp()
 
 

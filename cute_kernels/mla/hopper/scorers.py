@@ -15,7 +15,7 @@ from cute_kernels.mla.hopper import shared
 from cute_kernels.mla.hopper.shared import HELD, TAIL, Stage, fragment_row
 from cute_kernels.mla.hopper.tune import mark
 from cute_kernels.mla.messages import Queued
-from cute_kernels.mla.panels import ROPE, by_rows, part
+from cute_kernels.mla.panels import PANEL_BYTES, ROPE, by_rows, part
 from cute_kernels.mla.problem import BLOCK
 from cute_kernels.mla.softmax import SLACK, Softmax, across_lanes, fold
 from cute_kernels.mla.tiles import SPAN
@@ -28,6 +28,12 @@ class Row:
 
     softmax: Softmax
     highest: Float32
+
+    @staticmethod
+    def first(attention: Attention, half: int) -> "Row":
+        """A row beyond the tile holds anything. Under an infinite peak it weighs nothing, and disturbs no other."""
+        peak = cutlass.select_(_row(half) < attention.partition.tiles.rows, Float32(-math.inf), Float32(math.inf))
+        return Row(Softmax(Float32(peak), Float32(0)), Float32(-math.inf))
 
 
 Rows = tuple[Row, Row]
@@ -56,7 +62,7 @@ def _score_piece(attention: Attention, queries: cute.Tensor, stage: Stage, queue
 
     Anything that waits for shared memory is slow during the softmax, so the keys are looked for early in it.
     """
-    rows = (Row(Softmax.empty(), Float32(-math.inf)), Row(Softmax.empty(), Float32(-math.inf)))
+    rows = (Row.first(attention, 0), Row.first(attention, 1))
     scored, ready = stage, Boolean(False)
     for block in cutlass.range(blocks, unroll=1):
         scores, owed = cute.make_rmem_tensor(BLOCK // 2, Float32), block > 0
@@ -91,12 +97,21 @@ def _signal(barrier: cute.Pointer, when: Boolean | bool = True) -> None:
     mbarrier.arrive(barrier, when=(threads.lane_index() == 0) & when)
 
 
+@cute.jit
 def _take_queries(attention: Attention, queries: cute.Tensor, stage: Stage, queued: Queued) -> None:
-    """Move the queries out of a body, and release it in place of the summers."""
+    """Move the queries out of a body, and release it in place of the summers.
+
+    A warp beyond the tile takes zeros, which leave more power, and so a higher clock, to the others.
+    """
     stage.body.wait_full()
-    for panel, offset in stage.body.panels(HELD):
-        for step in range(_STEPS):
-            matrix.load(part(queries, 8 * (_STEPS * panel + step), 8), fragment_row(stage.body.start, step) + offset)
+    if 16 * threads.warp_index() < attention.partition.tiles.rows:
+        for i in cutlass.range_constexpr(HELD * _STEPS):
+            matrix.load(part(queries, 8 * i, 8), fragment_row(stage.body.start, i % _STEPS) + i // _STEPS * PANEL_BYTES)
+    else:
+        queries.fill(0)
+        for panel in cutlass.range_constexpr(HELD, attention.panels):
+            for step in cutlass.range_constexpr(_STEPS):
+                matrix.store(fragment_row(shared.query_panel(panel), step), part(queries, 0, 8))
     tma.store_fence()
     threads.sync_warp()
     stage.body.release(attention.sharers, times=2)

@@ -9,17 +9,12 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Int32, Int64, Uint32
 
 from cute_kernels.mla.hopper.shared import BODIES, TAIL, WARPS, Section, Stage
-from cute_kernels.mla.hopper.tune import T
 from cute_kernels.mla.keys import MISSING, NOWHERE, RUN, Entry, Indexed, Paged, Run
 from cute_kernels.mla.messages import lane_key
 from cute_kernels.mla.panels import ROW_BYTES, swizzled
 from cute_kernels.mla.problem import BLOCK
 from cute_kernels.mla.tiles import SPAN, Place
-from primitives import cache, cluster, cp_async, mbarrier, memory, smem, threads, tma
-
-
-def policy() -> int | None:
-    return [None, cache.EVICT_FIRST, cache.EVICT_LAST][T.policy]
+from primitives import bulk, cluster, cp_async, mbarrier, smem, threads, tma
 
 
 @dataclass(frozen=True)
@@ -60,12 +55,16 @@ class Pages:
     """A paged cache, through TMA. In a cluster, each block fetches half of the keys and multicasts them."""
 
     keys: Paged
+    policy: Int64
     bodies: ClassVar[int] = BODIES
     fills: ClassVar[int] = WARPS
     shares: ClassVar[bool] = True
 
     def fetch(self, tile: Place, position: Int32, end: Int32) -> Entry:
         return self.keys.fetch(tile, position, end)
+
+    def prefetch(self, entry: Entry, tile: Place, position: Int32, end: Int32, panels: int) -> None:
+        self._prefetch(self.keys.run(entry, tile, position, end), range(panels))
 
     def begin(self, load: Load) -> None:
         pass
@@ -78,15 +77,15 @@ class Pages:
         self._copy(load, run, load.stage.body, own)
         # A tail is free too late to wait for memory, so it is brought into L2 with its body.
         if own:
-            self.prefetch(run, TAIL)
+            self._prefetch(run, TAIL)
         load.stage.tail.wait_empty()
         self._copy(load, run, load.stage.tail, own)
 
     @cute.jit
-    def prefetch(self, run: Run, panels: Constexpr[Sequence[int]]) -> None:
+    def _prefetch(self, run: Run, panels: Constexpr[Sequence[int]]) -> None:
         if threads.elect():
             for i in cutlass.range_constexpr(len(panels)):
-                tma.prefetch(self.keys.map, (panels[i] * SPAN, *run.coordinates), policy=policy())
+                tma.prefetch(self.keys.map, (panels[i] * SPAN, *run.coordinates), policy=self.policy)
 
     @cute.jit
     def _copy(self, load: Load, run: Run, section: Section, own: cutlass.Boolean) -> None:
@@ -96,7 +95,7 @@ class Pages:
             if own:
                 for panel, offset in panels:
                     at, everyone = (panel * SPAN, *run.coordinates), 3 if load.sharers > 1 else None
-                    tma.load(rows + offset, self.keys.map, at, section.full, multicast=everyone, policy=policy())
+                    tma.load(rows + offset, self.keys.map, at, section.full, multicast=everyone, policy=self.policy)
 
 
 @dataclass(frozen=True)
@@ -104,9 +103,19 @@ class Named:
     """Keys that are named one by one."""
 
     keys: Indexed
+    policy: Int64
 
     def fetch(self, tile: Place, position: Int32, end: Int32) -> Entry:
         return self.keys.fetch(tile, position + lane_key(), end)
+
+    @cute.jit
+    def prefetch(self, entry: Entry, tile: Place, position: Int32, end: Int32, panels: Constexpr[int]) -> None:
+        slot = self.keys.slot(entry, position + lane_key(), end)
+        if (slot >= 0) & (threads.lane_index() < RUN):
+            bulk.prefetch(self.keys.address(self.keys.offset(slot)), self.key_bytes(panels), policy=self.policy)
+
+    def key_bytes(self, panels: int) -> int:
+        return panels * ROW_BYTES
 
 
 @dataclass(frozen=True)
@@ -125,14 +134,8 @@ class Gathered(Named):
         offsets = self.keys.offset(slot)
         load.describe_slots(slot)
         self._copy(load, offsets, load.stage.body)
-        if T.prefetch == 1:
-            memory.prefetch(self.keys.address(offsets, (TAIL[0] + (threads.lane_index() >> 4)) * ROW_BYTES))
         load.stage.tail.wait_empty()
         self._copy(load, offsets, load.stage.tail)
-        if T.prefetch == 2:
-            ahead = self.keys.address(self.keys.offset(load.slot(self.keys, 1)), (threads.lane_index() >> 4) * 512)
-            for i in range(5):
-                memory.prefetch(ahead + i * ROW_BYTES)
 
     def _copy(self, load: Load, offsets: Int64, section: Section) -> None:
         lane = threads.lane_index()
@@ -143,6 +146,6 @@ class Gathered(Named):
             target = swizzled(section.start, load.warp * RUN + key, lane & 7)
             valid = Int32(cutlass.select_(low & MISSING != 0, 0, 16))
             for panel, offset in section.panels(load.panels):
-                cp_async.copy(target + offset, source + panel * ROW_BYTES, valid=valid, policy=policy(), l2_fetch=0)
+                cp_async.copy(target + offset, source + panel * ROW_BYTES, valid=valid, policy=self.policy, l2_fetch=0)
         cp_async.arrive(section.full)
         mbarrier.arrive(section.full, when=lane == 0)

@@ -1,6 +1,6 @@
 """Settings under measurement."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import cutlass.cute as cute
@@ -11,19 +11,14 @@ from primitives import memory
 
 @dataclass
 class Tune:
-    share: bool = True
-    cluster: bool = True
-    prefetch: int = 1
-    policy: int = 0
-    stream: int = 0
+    policy: int = -1
     scout: int = 2
-    order: int = 1
-    order2: int = 0
-    merge: tuple[int, int, int] = (0, 0, 0)
+    least: int = 2
+    trigger: int = 0
     trace: int = 0
 
     def key(self) -> tuple[object, ...]:
-        return astuple(self)
+        return self.scout, self.trace
 
 
 T = Tune()
