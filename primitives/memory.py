@@ -14,17 +14,16 @@ _FORMS = {1: ".b8", 2: ".b16", 4: ".b32", 8: ".v2.b32", 16: ".v4.b32"}
 
 
 @primitive(SM75)
-def load_if(condition: Boolean, source: Memory, count: int = 1, *, cached: bool = True) -> cute.TensorSSA:
+def load_if(condition: Boolean, source: Memory, count: int = 1) -> cute.TensorSSA:
     """A predicated `ld.global` (sm_75+) of `count` elements, or zeros. They fill 1 to 16 bytes, aligned to their size.
 
-    Any thread calls it. It never becomes a branch, so a run of them is in flight together. Unless `cached`, it passes
-    L1 by (`.cg`).
+    Any thread calls it. It never becomes a branch, so a run of them is in flight together.
     """
     dtype = pointer("source", source, AddressSpace.gmem, 1).dtype
     nbytes = _access_bytes(dtype, count)
     zeros = [Int32(0).ir_value()] * (nbytes // 4) or [Int16(0).ir_value()]
     words = asm(
-        f"@$p ld.global{'' if cached else '.cg'}{_FORMS[nbytes]} {'{$d}' if nbytes > 4 else '$d'}, [$at];",
+        f"@$p ld.global{_FORMS[nbytes]} {'{$d}' if nbytes > 4 else '$d'}, [$at];",
         d=InOut(zeros),
         p=Boolean(condition),
         at=global_address("source", source, nbytes),

@@ -9,9 +9,10 @@ from typing import TypeAlias
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Int32, Int64, Uint8, Uint32, Uint64
+from cutlass import Boolean, Int32, Int64, Uint8, Uint32, Uint64
 
 from cute_kernels.indexing import Divisor, offset
+from cute_kernels.mla.hopper.tune import T
 from cute_kernels.mla.problem import Problem
 from cute_kernels.mla.tiles import SPAN, Place
 from cute_kernels.runtime.arguments import Address
@@ -32,16 +33,12 @@ RUN = 16
 
 @dataclass(frozen=True)
 class Lengths:
-    """The keys of each request: `most`, unless fewer are `given`.
-
-    A `guess` is read while the previous kernel may still write it, and so must not stay in L1.
-    """
+    """The keys of each request: `most`, unless fewer are `given`."""
 
     start: cute.Pointer
     stride: Int64
     given: Boolean
     most: Int32
-    guess: Constexpr[bool] = False
 
     @staticmethod
     def of(problem: Problem) -> "Lengths":
@@ -49,19 +46,18 @@ class Lengths:
         return Lengths(Address(view, view.itemsize), view.strides[0], problem.lengths is not None, problem.capacity)
 
     def at(self, batch: Int32, wanted: Boolean | bool = True) -> Int32:
-        length = memory.load_if(self.given & wanted, self.start + Int64(batch) * self.stride, cached=not self.guess)[0]
+        length = memory.load_if(self.given & wanted, self.start + Int64(batch) * self.stride)[0]
         clamped = Int32(cutlass.min(cutlass.max(length, 0), self.most))
         return Int32(cutlass.select_(self.given, clamped, self.most))
 
 
 @dataclass(frozen=True)
 class Table:
-    """Entries from 0 to `limit - 1` name something, and all others nothing. `guess` is as in `Lengths`."""
+    """Entries from 0 to `limit - 1` name something, and all others nothing."""
 
     start: cute.Pointer
     strides: tuple[Int64, ...]
     limit: Int32
-    guess: Constexpr[bool] = False
 
     @staticmethod
     def of(view: View, limit: int) -> "Table":
@@ -69,7 +65,7 @@ class Table:
 
     def fetch(self, tile: Place, entry: Int32, wanted: Boolean) -> Entry:
         """Start reading an entry. Nothing waits for it until it is `checked`."""
-        return memory.load_if(wanted, self.address(tile, entry), cached=not self.guess)[0]
+        return memory.load_if(wanted, self.address(tile, entry))[0]
 
     def address(self, tile: Place, entry: Int32) -> cute.Pointer:
         return self.start + offset((tile.batch, tile.token, entry), self.strides)
@@ -104,7 +100,7 @@ class Paged:
     def of(problem: Problem) -> "Paged":
         (pages, size, heads, width), (page, row, head, _) = problem.cache.shape, problem.cache.strides
         runs = problem.cache.restride((pages, heads, size // RUN, RUN, width), (page, head, RUN * row, row, 1))
-        map = tensor_map.tiled(runs, (SPAN, RUN, 1, 1, 1), swizzle=128, l2_fetch=256)
+        map = tensor_map.tiled(runs, (SPAN, RUN, 1, 1, 1), swizzle=128, l2_fetch=T.promote)
         return Paged(map, Table.of(problem.table, problem.pages), Divisor.of(size))
 
     def fetch(self, tile: Place, position: Int32, length: Int32) -> Entry:

@@ -53,7 +53,7 @@ def launch(problem: Problem, partition: Partition, statistics: Statistics, parti
     return Launch(
         merge_attention,
         merge,
-        (T.trigger, T.trace),
+        T.trace,
         Int64(ADDRESS[0]),
         grid=shape,
         block=_THREADS,
@@ -74,8 +74,6 @@ def merge_attention(merge: Merge, tune: Constexpr, trace: Int64) -> None:
     seat = (warp << sharing_bits) + (threads.lane_index() & ((1 << sharing_bits) - 1))
     stride = VALUE_WIDTH // merge.vectors
     row, column = seat >> (stride // _COLUMNS).bit_length() - 1, seat * _COLUMNS & stride - 1
-    if cutlass.const_expr(T.trigger):
-        grid.launch_dependents()
     grid.follow_previous()
     stamp(number, 1)
     split = partition.split(entry)

@@ -9,7 +9,7 @@ Every block works this out for itself at the start of the kernel, so nothing is 
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
@@ -93,7 +93,7 @@ class Partition:
                 f"q has {units * lanes} tiles of heads with up to {problem.capacity} keys each, and the limit is "
                 "2**36 pairs of a tile and a key; split the batch"
             )
-        parts = min(sm_count // lanes, ceil_div(units * blocks, T.least) if T.least > 2 else units * blocks)
+        parts = min(sm_count // lanes, units * blocks)
         whole = units - units % parts if problem.sparse and units >= _MANY_ROUNDS * parts else 0
         per_request, ways = map(Divisor.of, (tiles.per_request // lanes, max(parts // max(units - whole, 1), 1)))
         splits = start(scratch.array(Int32, 4 * parts))
@@ -112,10 +112,6 @@ class Partition:
     def slots(self) -> int:
         """On the host: the tiles of partial results. A part leaves two at most, at the ends of its share."""
         return 2 * self.grid if self.entries else 1
-
-    def guessed(self) -> "Partition":
-        """The same, for a walk that may start before the previous kernel ends. It writes nothing."""
-        return replace(self, lengths=replace(self.lengths, guess=True))
 
     def slot(self, part: Int32, lane: Int32, opens: Boolean) -> Int32:
         """Where a part leaves partial results: those with which a unit `opens`, or later ones."""
@@ -140,7 +136,7 @@ class Partition:
         unit, way = ways.divmod(part)
         entry, offset = self.whole + unit, -way * even
         stop = Int32(cutlass.min(entry + 1, self.units))
-        if (count <= self.parts) & (even + 1 <= share + _CUT_COST):
+        if (count <= self.parts) & (even + 1 <= share + T.cut):
             share = even
         else:
             entry, offset = self._find(part * share, step, sums)
@@ -178,8 +174,6 @@ class Partition:
 
     def _note(self, entry: Int32, split: Split, when: Boolean) -> None:
         """The first thread of the warpgroup that walks writes, in the part's first block."""
-        if self.lengths.guess:
-            return
         numbers = cute.make_rmem_tensor(4, Int32)
         for i, number in enumerate((split.unit, split.part, split.count, Int32(0))):
             numbers[i] = number

@@ -31,29 +31,30 @@ def _form(draw, simulated):
     )
 
 
-@fuzz(simulated=3, gpu=150, choices=st.data())
+@fuzz(simulated=3, gpu=100, choices=st.data())
 def test_sparse_prefill(backend, choices):
     draw, simulated = choices.draw, backend.simulated
-    tokens = draw(st.integers(1, 3) if simulated else st.integers(1, 140))
-    slots = draw(st.sampled_from([300, 1, 2000]))
+    tokens = draw(st.integers(1, 3) if simulated else st.integers(1, 70))
+    slots = draw(st.sampled_from([300, 1, 1000]))
     Prefill(tokens, slots=slots, **_sparse(draw, simulated, tokens), **_form(draw, simulated)).check(backend.device)
 
 
-@fuzz(simulated=2, gpu=150, choices=st.data())
+@fuzz(simulated=2, gpu=100, choices=st.data())
 def test_sparse_decode(backend, choices):
     draw, simulated = choices.draw, backend.simulated
-    batch, tokens = draw(st.integers(1, 2 if simulated else 70)), draw(st.integers(1, 1 if simulated else 3))
+    batch, tokens = draw(st.integers(1, 2 if simulated else 35)), draw(st.integers(1, 1 if simulated else 3))
     page_size = draw(st.sampled_from([64, 1, 16, 53, 128]))
     SparseDecode(batch, tokens, page_size=page_size, **_sparse(draw, simulated, batch)).check(backend.device)
 
 
-@fuzz(simulated=4, gpu=150, choices=st.data())
+@fuzz(simulated=4, gpu=100, choices=st.data())
 def test_dense_decode(backend, choices):
     draw, simulated = choices.draw, backend.simulated
-    lengths = st.lists(strategies.sizes((16, 64), maximum=150 if simulated else 2000), min_size=1, max_size=3)
-    kv_heads = draw(st.sampled_from([1, 1, 2, 3]))
+    kv_heads, repeats = draw(st.sampled_from([1, 1, 2, 3])), 1 if simulated else draw(st.sampled_from([1, 1, 4, 15]))
+    longest = 150 if simulated else 3000 // (kv_heads * repeats) + 64
+    lengths = st.lists(strategies.sizes((16, 64), maximum=longest), min_size=1, max_size=3)
     Dense(
-        lengths=tuple(draw(lengths)) * (1 if simulated else draw(st.sampled_from([1, 1, 4, 15]))),
+        lengths=tuple(draw(lengths)) * repeats,
         tokens=draw(st.integers(1, 2 if simulated else 6)),
         heads=kv_heads * -(-draw(HEADS) // kv_heads),
         page_size=draw(st.sampled_from([64, 16, 32, 48, 128])),

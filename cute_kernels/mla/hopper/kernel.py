@@ -35,6 +35,7 @@ def launch(problem: Problem, partition: Partition, statistics: Statistics, outpu
     # Keys that only one tile reads should not push the rest out of L2. In prefill, every request reads the same ones.
     once = partition.tiles.per_request == 1 and (problem.quantised or not problem.sparse)
     policy = cache.EVICT_FIRST if (once if T.policy < 0 else T.policy) else cache.EVICT_NORMAL
+    Pages.bodies = T.bodies
     source: Source
     if problem.sparse:
         source = (Quantised if problem.quantised else Gathered)(Indexed.of(problem), policy)
@@ -73,9 +74,6 @@ def hopper_attention(attention: Attention, source: Source, tune: cutlass.Constex
     threads.sync()
     if cutlass.const_expr(attention.sharers > 1):
         cluster.wait()
-    if cutlass.const_expr(T.scout > 0):
-        if warp >> 2 == 2:
-            loaders.scout(attention, source, warp & 3)
     grid.follow_previous()
     mark(2, 2, 63, True)
     stamp(cute.arch.block_idx()[0], 1)

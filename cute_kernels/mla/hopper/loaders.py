@@ -11,7 +11,7 @@ from cute_kernels.mla.hopper import shared
 from cute_kernels.mla.hopper.quantised import Quantised
 from cute_kernels.mla.hopper.shared import HELD, WARPS, Section, Stage
 from cute_kernels.mla.hopper.sources import Gathered, Load, Pages
-from cute_kernels.mla.hopper.tune import T, mark
+from cute_kernels.mla.hopper.tune import mark
 from cute_kernels.mla.keys import RUN
 from cute_kernels.mla.messages import Queued
 from cute_kernels.mla.panels import PANEL_BYTES, ROW_BYTES
@@ -44,27 +44,6 @@ def load(attention: Attention, source: Source, stage: Stage, warp: Int32) -> Non
             for section in stage.sections[: 1 + (lap < shared.TAILS)]:
                 section.wait_empty()
             stage = stage.next()
-
-
-@cute.jit
-def scout(attention: Attention, source: Source, warp: Int32) -> None:
-    """Four warps, while the previous kernel may still run: guess the block's first keys, and bring them into L2.
-
-    Memory would otherwise be idle from that kernel's last read to this one's first. A wrong guess costs only time.
-    """
-    partition, table = attention.partition.guessed(), replace(source.keys.table, guess=True)
-    source = replace(source, keys=replace(source.keys, table=table))  # type: ignore[arg-type]
-    walk = partition.begin()
-    if partition.continues(walk):
-        piece, _ = partition.take(walk)
-        for block in cutlass.range(cutlass.min(piece.blocks, T.scout), unroll=1):
-            position = (piece.first + block) * BLOCK + warp * RUN
-            entry = source.fetch(piece.tile, position, piece.length)
-            if not mbarrier.test(Queued.ring().full(0), 0):
-                source.prefetch(entry, piece.tile, position, piece.length, attention.panels)
-                if (block == 0) & threads.elect():
-                    for panel in cutlass.range(warp, attention.panels, WARPS, unroll=1):
-                        tma.prefetch(attention.queries, piece.tile.coordinates(panel * SPAN))
 
 
 @cute.jit

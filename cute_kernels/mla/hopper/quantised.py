@@ -58,9 +58,6 @@ class Quantised(Named):
     fills: ClassVar[int] = WARPS
     shares: ClassVar[bool] = True
 
-    def key_bytes(self, panels: int) -> int:
-        return QUANTISED_BYTES
-
     @cute.jit
     def begin(self, load: Load) -> None:
         """Fill both buffers."""

@@ -1,20 +1,20 @@
 """How a warp of loaders puts its 16 keys of a block into a stage, from 16-bit keys. A missing key becomes zeros."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Int32, Int64, Uint32
+from cutlass import Boolean, Constexpr, Int32, Int64, Uint32
 
 from cute_kernels.mla.hopper.shared import BODIES, TAIL, WARPS, Section, Stage
+from cute_kernels.mla.hopper.tune import T
 from cute_kernels.mla.keys import MISSING, NOWHERE, RUN, Entry, Indexed, Paged, Run
 from cute_kernels.mla.messages import lane_key
 from cute_kernels.mla.panels import ROW_BYTES, swizzled
 from cute_kernels.mla.problem import BLOCK
 from cute_kernels.mla.tiles import SPAN, Place
-from primitives import bulk, cluster, cp_async, mbarrier, smem, threads, tma
+from primitives import cluster, cp_async, mbarrier, smem, threads, tma
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,6 @@ class Pages:
     def fetch(self, tile: Place, position: Int32, end: Int32) -> Entry:
         return self.keys.fetch(tile, position, end)
 
-    def prefetch(self, entry: Entry, tile: Place, position: Int32, end: Int32, panels: int) -> None:
-        self._prefetch(self.keys.run(entry, tile, position, end), range(panels))
-
     def begin(self, load: Load) -> None:
         pass
 
@@ -75,20 +72,21 @@ class Pages:
         own = load.sharers == 1 or (load.warp & 1) == cluster.rank()
         load.describe(run.position(lane_key()), load.visible)
         self._copy(load, run, load.stage.body, own)
-        # A tail is free too late to wait for memory, so it is brought into L2 with its body.
-        if own:
-            self._prefetch(run, TAIL)
+        if cutlass.const_expr(T.prefetch):
+            self._prefetch_tail(run, own)
         load.stage.tail.wait_empty()
         self._copy(load, run, load.stage.tail, own)
 
     @cute.jit
-    def _prefetch(self, run: Run, panels: Constexpr[Sequence[int]]) -> None:
-        if threads.elect():
-            for i in cutlass.range_constexpr(len(panels)):
-                tma.prefetch(self.keys.map, (panels[i] * SPAN, *run.coordinates), policy=self.policy)
+    def _prefetch_tail(self, run: Run, own: Boolean) -> None:
+        """A tail is free too late to wait for memory, so it is brought into L2 with its body."""
+        if own:
+            if threads.elect():
+                for i in cutlass.range_constexpr(len(TAIL)):
+                    tma.prefetch(self.keys.map, (TAIL[i] * SPAN, *run.coordinates), policy=self.policy)
 
     @cute.jit
-    def _copy(self, load: Load, run: Run, section: Section, own: cutlass.Boolean) -> None:
+    def _copy(self, load: Load, run: Run, section: Section, own: Boolean) -> None:
         panels, rows = section.panels(load.panels), smem.element(section.start, load.warp, RUN * ROW_BYTES)
         if threads.elect():
             mbarrier.arrive_expect(section.full, len(panels) * self.keys.map.nbytes)
@@ -107,15 +105,6 @@ class Named:
 
     def fetch(self, tile: Place, position: Int32, end: Int32) -> Entry:
         return self.keys.fetch(tile, position + lane_key(), end)
-
-    @cute.jit
-    def prefetch(self, entry: Entry, tile: Place, position: Int32, end: Int32, panels: Constexpr[int]) -> None:
-        slot = self.keys.slot(entry, position + lane_key(), end)
-        if (slot >= 0) & (threads.lane_index() < RUN):
-            bulk.prefetch(self.keys.address(self.keys.offset(slot)), self.key_bytes(panels), policy=self.policy)
-
-    def key_bytes(self, panels: int) -> int:
-        return panels * ROW_BYTES
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,14 @@ from primitives import memory
 @dataclass
 class Tune:
     policy: int = -1
-    scout: int = 2
-    least: int = 2
-    trigger: int = 0
+    bodies: int = 3
+    prefetch: int = 1
+    promote: int = 256
+    cut: int = 2
     trace: int = 0
 
     def key(self) -> tuple[object, ...]:
-        return self.scout, self.trace
+        return self.bodies, self.prefetch, self.cut, self.trace
 
 
 T = Tune()
