@@ -70,7 +70,9 @@ def thread_in_group() -> Int32:
 def fragment_row(panel: cute.Pointer, step: int) -> cute.Pointer:
     """What this thread names in a matrix load or store of its warp's 16 rows, and of 16 columns from `16 * step` on."""
     thread = thread_in_group()
-    return swizzled(panel, (thread >> 5) * 16 + (thread & 15), 2 * step + (thread >> 4 & 1))
+    first = swizzled(panel, (thread >> 5) * 16 + (thread & 15), thread >> 4 & 1)
+    # Derived from the whole address, the steps' offsets do not each hold a register through the loops.
+    return cute.make_ptr(first.dtype, first.toint() ^ 32 * step, first.memspace, assumed_align=16)
 
 
 @dataclass(frozen=True)
