@@ -13,6 +13,7 @@ from torch.nn import functional
 from cute_kernels.bench.timing import Inputs, input_sets
 from cute_kernels.conv.api import conv1d, conv2d, conv3d
 from cute_kernels.conv.geometry import Axis
+from cute_kernels.indexing import ceil_div
 from cute_kernels.testing import Reference, activated_reference, assert_close
 
 _OURS = (conv1d, conv2d, conv3d)
@@ -63,7 +64,8 @@ class ConvCase:
 
     @property
     def nbytes(self) -> int:
-        read = min(math.prod(self.shape), self._pixels * math.prod(self._weight_shape[1:]))
+        step = math.gcd(self.stride, self.dilation if self.taps > 1 else 0)
+        read = math.prod((*self.shape[:2], *(ceil_div(size, step) for size in self.shape[2:])))
         return 2 * (read + math.prod(self._weight_shape) + self._pixels * self.filters)
 
     def inputs(self) -> list[Inputs]:

@@ -2,9 +2,10 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from cute_kernels.indexing import ceil_div
 from primitives import View
 
 CHUNK = 8
@@ -68,6 +69,21 @@ class Convolution:
     def pixels(self) -> int:
         """Those of the output, in all its images."""
         return math.prod(self.out.shape[:-1])
+
+
+def thinned(conv: Convolution) -> Convolution:
+    """The same work on only the pixels that it reads: every n-th, where n divides both the stride and the dilation."""
+    shape, strides, skipped, axes = list(conv.x.shape), list(conv.x.strides), 0, list(conv.axes)
+    for dim, axis in enumerate(conv.axes, 1):
+        step = math.gcd(axis.stride, axis.reach and axis.dilation)
+        before, first = ceil_div(axis.before, step), -axis.before % step
+        extent = ((axis.outputs - 1) * axis.stride + axis.reach) // step + 1
+        size = min(ceil_div(axis.size - first, step), extent - before)
+        if step > 1 and size > 0:
+            geometry = axis.stride // step, ceil_div(axis.dilation, step), before, extent - before - size
+            axes[dim - 1], skipped = Axis(size, axis.taps, *geometry), skipped + first * strides[dim]
+            shape[dim], strides[dim] = size, step * strides[dim]
+    return replace(conv, x=conv.x.restride(tuple(shape), tuple(strides), skipped), axes=tuple(axes))
 
 
 def channels_last(view: View, rank: int) -> View:

@@ -5,7 +5,7 @@ from functools import partial
 
 from cute_kernels.conv import cost, fold
 from cute_kernels.conv.gather import gathered_pixels
-from cute_kernels.conv.geometry import CHUNK, Axis, Convolution
+from cute_kernels.conv.geometry import CHUNK, Axis, Convolution, thinned
 from cute_kernels.conv.im2col import Filters, Pixels
 from cute_kernels.conv.patch_pipeline import PatchPipeline
 from cute_kernels.conv.patches import Patches, TiledOutput, sides, tiled_pixels
@@ -27,6 +27,7 @@ def plan(conv: Convolution, device: Device) -> Planner:
         axes = tuple(Axis(axis.outputs) for axis in conv.axes)
         nothing = conv.x.restride((*conv.out.shape[:-1], 0), (0,) * len(conv.x.shape))
         return follow(replace(conv, x=nothing, axes=axes), Route("product"), device)
+    conv = thinned(conv)
     return follow(conv, cost.choose(conv, device), device)
 
 

@@ -34,6 +34,11 @@ def test_an_image_without_a_batch(backend):
     check(x[0], weight, bias, padding="valid")
 
 
+@pytest.mark.parametrize(("taps", "padding"), [((1, 1), (0, 3)), ((3, 2), (1, 4)), ((1, 2), (7, 0))])
+def test_strides_that_skip_pixels(backend, taps, padding):
+    check(*operands((2, 64, 5, 8), 8, taps, backend.device), (14 if padding[0] == 7 else 2, 4), padding, 2)
+
+
 def test_views(backend):
     x = filled(Layout((2, 16, 5, 6), (0, 2, 200, 32), 1), backend.device)
     weight = filled(Layout((8, 16, 1, 3), (3, 24, 77, 1), 3), backend.device, seed=1)

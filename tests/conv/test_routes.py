@@ -17,7 +17,7 @@ STREAMED = GemmConfig(Tiling(128, 32), (2, 1))
 # The shape of x, the filters, the taps, whether channels come last, and the options.
 STRIDED = (2, 72, 7, 9), 24, (3, 3), True, {"stride": 2, "padding": 1}
 VOLUME = (2, 20, 4, 5, 6), 24, (2, 3, 2), False, {"stride": (1, 2, 1), "padding": 1, "dilation": (1, 1, 2)}
-FAR = (2, 20, 17, 19), 24, (3, 2), True, {"stride": (9, 40), "padding": (1, 130), "dilation": (1, 30)}
+FAR = (2, 20, 17, 19), 24, (3, 2), True, {"stride": (9, 40), "padding": (1, 130), "dilation": (1, 31)}
 STEM = (2, 3, 13, 11), 20, (5, 3), False, {"stride": 2, "padding": 2}
 SAME = (3, 64, 10, 11), 40, (3, 2), True, {"padding": "same"}
 DEEP = (1, 72, 3, 18, 9), 40, (2, 2, 2), True, {"stride": (2, 1, 1), "padding": 1, "dilation": (1, 2, 1)}
