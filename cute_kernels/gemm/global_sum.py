@@ -9,15 +9,14 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Float32, Int32, Int64, Numeric
+from cutlass import Float32, Int32, Int64, Numeric
 
-from cute_kernels.gemm.activation import activate
 from cute_kernels.gemm.config import Tiling
-from cute_kernels.gemm.epilogue import ROWS, Subtile, Vector
+from cute_kernels.gemm.elements import Elements
+from cute_kernels.gemm.epilogue import ROWS, Subtile
 from cute_kernels.gemm.problem import Problem
-from cute_kernels.gemm.residual import Residual
 from cute_kernels.gemm.scheduler import Scheduler
-from cute_kernels.indexing import Divisor, offset, unravel
+from cute_kernels.indexing import Divisor, unravel
 from cute_kernels.runtime.arguments import Address
 from cute_kernels.runtime.launch import Launch, Placeholder
 from primitives import View, grid, memory, threads
@@ -59,72 +58,29 @@ class GlobalSum:
         return self.start + cute.assume(quad * _QUAD + 4 * threads.lane_index(), divby=4)
 
 
-@dataclass(frozen=True)
-class Output:
-    """The output in the kernel's orientation, and how a tile's quads are numbered.
-
-    From the slowest: the tile's place in its cluster, 16 rows, and 8 columns.
-    """
-
-    start: cute.Pointer
-    strides: tuple[Int64, ...]
-    sizes: tuple[Int32, Int32]
-    quads: tuple[Divisor, ...]
-    part_quads: Int32
-    activation: Constexpr[str | None]
-
-
-def _finish(
-    total: Numeric,
-    at: tuple[Int32, Int32],
-    scales: tuple[Vector, ...],
-    bias: Vector | None,
-    added: Float32 | None,
-    out: Output,
-) -> Numeric:
-    if not out.start.dtype.is_float:
-        return total
-    value = Float32(total)
-    for scale in scales:
-        value *= scale.at(at[not scale.along_rows])
-    if bias is not None:
-        value += Float32(bias.at(at[not bias.along_rows]))
-    value = activate(out.activation, cute.full((1,), value, Float32))[0]
-    return (value if added is None else value + added).to(out.start.dtype)
-
-
 @cute.kernel
 def sum_parts(
-    scheduler: Scheduler,
-    sums: GlobalSum,
-    scales: tuple[Vector, ...],
-    bias: Vector | None,
-    residual: Residual | None,
-    out: Output,
+    scheduler: Scheduler, sums: GlobalSum, quads: tuple[Divisor, ...], part_quads: Int32, out: Elements
 ) -> None:
+    """`quads` numbers those of a tile. From the slowest: the tile's place in its cluster, 16 rows, and 8 columns."""
     lane, quad = threads.lane_index(), cute.arch.block_idx()[0] * 4 + threads.warp_index()
-    unit, across, down, strip, group = unravel(quad, out.quads)
+    unit, across, down, strip, group = unravel(quad, quads)
     work = scheduler.work(unit, (down, across, Int32(0)))
     row = work.row + strip * ROWS + (lane >> 2)
     col = work.col + group * 8 + (lane & 3) * 2
     grid.follow_previous()
 
     total = cute.full((4,), 0, sums.start.dtype)
-    if (row < out.sizes[0]) & (col < out.sizes[1]):
+    if out.holds((row, col)):
         for part in cutlass.range(sums.parts, unroll=16):
-            start = sums.lane_start(Int64(part) * out.part_quads + quad)
+            start = sums.lane_start(Int64(part) * part_quads + quad)
             total = total + cute.make_tensor(start, cute.make_layout((4,))).load()
-    added = residual.load(work.batch, row, col, 8) if cutlass.const_expr(residual is not None) else None  # type: ignore[union-attr]
-    for i in cutlass.range_constexpr(4):
-        at = (row + i // 2 * 8, col + i % 2)
-        result = _finish(total[i], at, scales, bias, None if cutlass.const_expr(added is None) else added[i], out)  # type: ignore[index]
-        inside = (at[0] < out.sizes[0]) & (at[1] < out.sizes[1])
-        memory.store_if(inside, out.start + offset((*work.batch, *at), out.strides), result)
+    out.store(total, work.batch, [(row + i // 2 * 8, col + i % 2) for i in range(4)])
 
     # The parts are dead now. Dropping their lines saves writing them out to memory.
     threads.sync_warp()
     for part in cutlass.range(lane & (_LINE_LANES - 1), sums.parts, _LINE_LANES, unroll=1):
-        line = (Int64(part) * out.part_quads + quad) * _QUAD + 4 * (lane & -_LINE_LANES)
+        line = (Int64(part) * part_quads + quad) * _QUAD + 4 * (lane & -_LINE_LANES)
         memory.discard(sums.start + cute.assume(line, divby=_LINE_BYTES // 4))
 
 
@@ -137,17 +93,5 @@ def launch(problem: Problem, tiling: Tiling, scheduler: Scheduler, sums: GlobalS
         raise ValueError(
             f"the output has shape {out.shape}; with K = 0 or a global split, keep it below 2**37 elements"
         )
-    strides, divisors = tuple(map(Int64, out.strides)), tuple(map(Divisor.of, sizes))
-    output = Output(Address(out, out.itemsize), strides, out.shape[-2:], divisors, quads, problem.activation)
-    return Launch(
-        sum_parts,
-        scheduler,
-        sums,
-        Vector.scales_of(problem),
-        Vector.bias_of(problem),
-        Residual.of(problem),
-        output,
-        grid=quads // 4,
-        block=128,
-        dependent=True,
-    )
+    arguments = scheduler, sums, tuple(map(Divisor.of, sizes)), quads, Elements.of(problem)
+    return Launch(sum_parts, *arguments, grid=quads // 4, block=128, dependent=True)

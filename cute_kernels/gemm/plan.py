@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from cutlass import Float32, Numeric, TFloat32
 
-from cute_kernels.gemm import architectures, gated, global_sum, pointwise, repack, splitting
+from cute_kernels.gemm import architectures, gated, global_sum, matrix_vector, pointwise, repack, splitting
 from cute_kernels.gemm.arithmetic import Arithmetic
 from cute_kernels.gemm.config import GemmConfig, Tiling
 from cute_kernels.gemm.global_sum import GlobalSum
@@ -35,6 +35,9 @@ class Planner:
 
     def add(self, problem: Problem) -> None:
         k = problem.sizes[2]
+        if self.config is None and not self.must_copy and (launch := matrix_vector.launch(problem, self.device)):
+            self.products.append(launch)
+            return
         if k > 0 and problem.a.itemsize < 4:
             a, b = self.loadable(problem.a, problem.b)
             problem = replace(problem, a=a, b=b)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import cute_kernels as ck
 from cute_kernels.gemm import architectures, menus
 from cute_kernels.testing import (
+    Layout,
     activated_reference,
     assert_close,
     assert_equal,
@@ -18,7 +19,20 @@ from cute_kernels.testing import (
 )
 from cute_kernels.testing import strategies as cks
 from cute_kernels.testing.fixtures import fuzz
-from tests.gemm.support import BF16, E4M3, E5M2, FP32, INT8, UINT8, epilogue_paths, launches, plain, products
+from tests.gemm.support import (
+    BF16,
+    E4M3,
+    E5M2,
+    FP32,
+    INT8,
+    UINT8,
+    Product,
+    epilogue_paths,
+    launches,
+    plain,
+    products,
+    views,
+)
 
 pytestmark = pytest.mark.backends("sm_90a", "sm_100a", "sm_89", sm_count=2)
 INT32 = torch.int32
@@ -94,6 +108,27 @@ def test_with_mma_sync(backend, kind, data):
     config = ck.GemmConfig(ck.Tiling(128, 64, schedule="multistage"))
     with float32_precision(KINDS[kind][0]):
         data.draw(products(largest=400, depth=700, majors="nnn", **KINDS[kind][1])).check(backend.device, config)
+
+
+@pytest.mark.backends("sm_80", sm_count=2)
+@fuzz(simulated=25, gpu=200, data=st.data())
+def test_float32_matrix_times_vector(backend, data):
+    top = 600 if backend.simulated else 5000
+    rows, k = (data.draw(cks.sizes(maximum=top) | st.integers(1, top // 4).map(lambda n: 4 * n)) for _ in range(2))
+    (m, n), batch = data.draw(st.sampled_from([(rows, 1), (1, rows)])), data.draw(st.sampled_from([(), (3,)]))
+    layouts = [data.draw(views(shape)) for shape in ((*batch, m, k), (*batch, k, n))]
+    out = data.draw(views((*batch, m, n), writable=True))
+    Product(*layouts, out, Layout.dense((n,)), FP32, FP32, FP32).check(backend.device)
+
+
+@pytest.mark.parametrize("majors", ["nn", "nt"])
+@pytest.mark.parametrize("sizes", [(1200, 4), (8, 1200), (132, 260)], ids=str)
+@pytest.mark.backends("sm_80", sm_count=2)
+def test_float32_vector_accumulates_after_its_activation(backend, sizes, majors):
+    x, weight = randoms(1, *sizes, backend.device)
+    weight, out = weight.contiguous() if majors == "nn" else weight, torch.ones(1, sizes[0], device=backend.device)
+    expected = activated_reference(matmul_reference(x, weight), "silu").plus(out)
+    assert_close(ck.gemm(x, weight, activation="silu", residual=out, out=out), expected)
 
 
 def test_integer_sums_are_exact_beyond_float32(backend):
