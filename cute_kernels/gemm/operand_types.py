@@ -29,7 +29,7 @@ def result_types(dtype: torch.dtype, scaled: bool) -> tuple[torch.dtype, ...]:
 
 def allows_tf32() -> bool:
     """`torch.set_float32_matmul_precision` and the older `allow_tf32` both show in this setting."""
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
 def precision(dtype: torch.dtype, device: Device, fast_sums: bool = False) -> Precision:
