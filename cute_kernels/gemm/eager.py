@@ -11,7 +11,7 @@ from cute_kernels.gemm.operand_types import allows_tf32
 from cute_kernels.runtime.plans import layout, matcher, mode, remember
 
 _calls: dict[tuple[Any, ...], Call] = {}
-# The usual call is one launch on aligned tensors, with no `out` or residual. It is found by its sizes and options, and
+# The usual call has aligned tensors and no `out` or residual. It is found by its sizes and options, and
 # the rest of its layouts are compared in native code, which takes half as long as a whole key.
 _usual: dict[tuple[Any, ...], list[tuple[Any, ...]]] = {}
 _MOST_VARIANTS = 8

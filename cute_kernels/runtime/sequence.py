@@ -29,29 +29,31 @@ class LaunchSequence:
         buffers: Mapping[Placeholder, int],
         device: Device,
     ) -> None:
-        slots = {placeholder: i for i, placeholder in enumerate([*arguments, *buffers])}
+        slots = {placeholder: i for i, placeholder in (*enumerate(arguments), *enumerate(buffers, -len(buffers)))}
         self._steps = [(launch.prepare(device), [slots.get(t, 0) for t in launch.tensors]) for launch in launches]
         self._natives = [(step.native, _picker(places)) for step, places in self._steps if step.native is not None]
-        self._simulated, self._sizes = device.anchor is None, list(buffers.values())
+        self._sizes = list(buffers.values())
         # On a GPU the buffers share one allocation. The simulator keeps them apart, to see accesses past their ends.
         *self._offsets, total = accumulate((round_up(nbytes, _ALIGNMENT) for nbytes in self._sizes), initial=0)
         self._allocate = allocator((total,), torch.uint8, _CPU if device.anchor is None else device.anchor.device)
-        # One launch on a GPU, the usual case, can skip `run`: `native(*pick(addresses))`.
-        direct = len(self._natives) == 1 and not buffers
-        self.native = self._natives[0][0] if direct else None
-        self.pick: Callable[[Sequence[Any]], Sequence[Any]] = self._natives[0][1] if direct else tuple
+        # On a GPU, `native(*pick(addresses))` is `run` for a caller that has the addresses. One launch needs no Python.
+        self.native: Callable[..., None] | None = None if device.anchor is None else self._run_at
+        self.pick: Callable[[Sequence[Any]], Sequence[Any]] = tuple
+        if len(self._natives) == 1 and not buffers:
+            self.native, self.pick = self._natives[0]
 
     def run(self, *tensors: torch.Tensor | None) -> None:
-        if self._simulated:
-            everything = (*tensors, *(torch.empty(nbytes, dtype=torch.uint8, device=_CPU) for nbytes in self._sizes))
-            for step, places in self._steps:
-                step.run(*[everything[place] for place in places])
+        if self.native is not None:
+            self.native(*self.pick([None if tensor is None else tensor.data_ptr() for tensor in tensors]))
             return
-        addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+        everything = (*tensors, *(torch.empty(nbytes, dtype=torch.uint8, device=_CPU) for nbytes in self._sizes))
+        for step, places in self._steps:
+            step.run(*[everything[place] for place in places])
+
+    def _run_at(self, *addresses: int) -> None:
         if self._offsets:
             workspace = self._allocate()
-            start = workspace.data_ptr()
-            addresses += [start + offset for offset in self._offsets]
+            addresses += tuple(map(workspace.data_ptr().__add__, self._offsets))
         for native, pick in self._natives:
             native(*pick(addresses))
 
