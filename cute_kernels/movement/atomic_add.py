@@ -24,6 +24,8 @@ from primitives import atomic, grid, memory, threads
 
 _BATCH = 8
 _EMPTIED = 4
+# A job that leaves the GPU idle ends sooner if each thread takes only two rows.
+_FEW_THREADS = 2**16
 _launch = partial(Launch, block=THREADS, dependent=True)
 
 
@@ -135,7 +137,12 @@ def empty_pool(rows: Rows, index: Index, pool: Pool, sweep: Sweep, batch: Conste
             strip.store_out(targets[i], olds[i] + sums[i])
 
 
+def is_small(rows: Rows, items: int) -> bool:
+    return items * rows.lanes <= _FEW_THREADS
+
+
 def _swept(kernel: Any, rows: Rows, index: Index, pool: Pool | None, items: int, batch: int) -> Launch:
+    batch = 2 if is_small(rows, items) else batch
     sweep = Sweep.of(ceil_div(items, batch), rows.lanes)
     return _launch(kernel, rows, index, pool, sweep, batch, grid=sweep.blocks)
 

@@ -21,7 +21,7 @@ from primitives import grid, smem, threads
 _THREADS = 1024
 _KEYS = 4
 _BATCH = 2
-_LEAST_TEAM_SHIFT, _MOST_TEAM_SHIFT = 3, 8
+_LEAST_TEAM_SHIFT, _MOST_TEAM_SHIFT = 4, 8
 _MOST_ENTRIES = 2**14
 
 

@@ -101,21 +101,14 @@ class Call:
         buffers: Mapping[Placeholder, int] | None = None,
     ) -> None:
         arguments = [view.source for view in views if view is not None]
-        self._launches = LaunchSequence(launches, arguments, buffers or {}, device)
-        self._spans = [checks.span(view) for view in views if view is not None]
-
-    def run(self, *tensors: Tensor) -> None:
-        launches = self._launches
-        if launches.native is None:
-            launches.run(*tensors)
-        else:
-            launches.native(*launches.pick([tensor.data_ptr() for tensor in tensors]))
+        self.run = LaunchSequence(launches, arguments, buffers or {}, device).run
+        self._size, *self._spans = (checks.span(view) for view in views if view is not None)
 
     def overlaps(self, out: Tensor, *inputs: Tensor) -> bool:
         """Whether the memory from the start of the first tensor to its end holds any of another."""
-        start, size = out.data_ptr(), self._spans[0]
-        for tensor, span in zip(inputs, self._spans[1:], strict=True):
-            if span and -span < tensor.data_ptr() - start < size:
+        start, size, spans = out.data_ptr(), self._size, self._spans
+        for i, tensor in enumerate(inputs):
+            if spans[i] and -spans[i] < tensor.data_ptr() - start < size:
                 return True
         return False
 

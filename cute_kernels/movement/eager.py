@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch._C import _get_deterministic_algorithms, _increment_version
 
 from cute_kernels.movement import calls
 from cute_kernels.runtime.plans import layout, mode, remember
@@ -28,7 +28,7 @@ def permute(x: Tensor, dims: Sequence[int], out: Tensor | None = None) -> Tensor
     elif call.overlaps(out, x):
         return permute(permute(x, dims), range(x.ndim), out)
     else:
-        torch.autograd.graph.increment_version(out)
+        _increment_version((out,))
     call.run(out, x)
     return out
 
@@ -52,7 +52,7 @@ def gather_rows(x: Tensor, index: Tensor) -> Tensor:
 
 
 def scatter_add_rows(out: Tensor, index: Tensor, src: Tensor, weights: Tensor | None) -> None:
-    repeatable = torch.are_deterministic_algorithms_enabled()
+    repeatable = _get_deterministic_algorithms()
     try:
         key = (
             "scatter",
@@ -73,7 +73,7 @@ def scatter_add_rows(out: Tensor, index: Tensor, src: Tensor, weights: Tensor | 
     if call.overlaps(out, *inputs):
         scatter_add_rows(out, clone(index), clone(src), None if weights is None else clone(weights))
         return
-    torch.autograd.graph.increment_version(out)
+    _increment_version((out,))
     call.run(out, *inputs)
 
 

@@ -99,7 +99,7 @@ def _scanned_time(rows: Rows, index: Index) -> float:
     """With an allowance for a crowded target, which slows this method most."""
     blocks = index.length * ceil_div(rows.lanes, 32)
     searching = blocks * (0.48 + 0.22 * scanned_add.warp_count(index.length)) / 1000
-    return 1.4 + 0.6 * _memory_time(rows, index) + searching + min(index.length / 40, 1.2)
+    return 1.4 + 0.6 * _memory_time(rows, index) + searching + min(index.length / 40, 3)
 
 
 def _missed_megabytes(rows: Rows, index: Index) -> float:
@@ -115,25 +115,26 @@ def _atomic_time(rows: Rows, index: Index) -> float:
 
 def _pool_time(rows: Rows, slots: int) -> float:
     nbytes = 4 * slots * rows.lanes * rows.share
-    return (0.8 * nbytes + 1.75 * max(nbytes - CACHED_BYTES, 0)) / _MEGA
+    return (0.83 * nbytes + 1.5 * max(nbytes - CACHED_BYTES, 0)) / _MEGA
 
 
 def _pooled_time(rows: Rows, index: Index) -> float:
-    reductions = index.length * rows.lanes * (1.8 * rows.share + 0.45) / _MEGA
-    return 3.25 + _pool_time(rows, index.limit) + reductions + 0.8 * _missed_megabytes(rows, index)
+    reductions = index.length * rows.lanes * (1.6 * rows.share + 1.1) / _MEGA
+    start = 3.0 if atomic_add.is_small(rows, index.length) else 3.3
+    return start + _pool_time(rows, index.limit) + reductions + 0.8 * _missed_megabytes(rows, index)
 
 
 def _owned_time(rows: Rows, index: Index) -> float:
-    threads = 1.9 * index.length * rows.lanes / _MEGA
-    return 3.9 + _pool_time(rows, index.length) + threads + 1.9 * _memory_time(rows, index)
+    threads = 3.0 * index.length * rows.lanes / _MEGA
+    return 3.7 + _pool_time(rows, index.length) + threads + 1.45 * _memory_time(rows, index)
 
 
 def _sparing_time(rows: Rows, index: Index) -> float:
-    return 6.4 + index.length * (86 + rows.lanes * (10 + 1.4 * rows.parts)) / _MEGA
+    return 6.7 + index.length * (77 + rows.lanes * (9.8 + 1.1 * rows.parts)) / _MEGA + 0.3 * _memory_time(rows, index)
 
 
 def _binned_time(rows: Rows, index: Index, device: Device) -> float:
     bins, _ = binned_add.split(rows, index, device)
     terms = (index.length << bins.shift) / min(1 << bins.bits, index.limit)
-    listing = 0.22 * index.length / 1000 + 0.09 * math.log2(1 + index.length / index.limit)
-    return 2.2 + listing + 2 * _memory_time(rows, index) + (rows.parts - 1) * terms / 1000
+    listing = 0.19 * index.length / 1000 + 0.07 * math.log2(1 + index.length / index.limit)
+    return 2.3 + listing + 1.4 * _memory_time(rows, index) + 0.22 * rows.parts * terms / 1000
