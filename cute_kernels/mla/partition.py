@@ -127,8 +127,8 @@ class Partition:
         part, _ = self._seat()
         count = self.units - self.whole
         step = (count + 31) >> 5
-        sums, most = self._places(self.whole, step)
-        total = threads.shuffle(sums, 31)
+        places, most = self._places(self.whole, step)
+        total, most = cute.arch.warp_redux_sync(places, "add"), cute.arch.warp_redux_sync(most, "max")
         share = Int32(cutlass.max(_ceil_div(total, self.parts), _LEAST_SHARE))
         # Units of about one length are better divided alike, so that no part has more than one of them.
         ways = self.parts_per_unit
@@ -139,7 +139,7 @@ class Partition:
         if (count <= self.parts) & (even + 1 <= share + T.cut):
             share = even
         else:
-            entry, offset = self._find(part * share, step, sums)
+            entry, offset = self._find(part * share, step, places)
             stop = self.units
         self._note(part, Split(Int32(0), Int32(0), Int32(0)), count > self.parts)
         return Walk(Int32(cutlass.select_(self.whole > 0, part, entry)), entry, stop, offset, share)
@@ -182,7 +182,7 @@ class Partition:
 
     @cute.jit
     def _places(self, first: Int32, step: Int32) -> tuple[Int32, Int32]:
-        """Each lane takes `step` units from `first` on. Returns the places up to its last, and the most of any unit."""
+        """Each lane takes `step` units from `first` on. Returns their places, and the most that one has."""
         lane, total, most = threads.lane_index(), Int32(0), Int32(0)
         for i in cutlass.range(0, step, 4, unroll=1):
             for j in cutlass.range_constexpr(4):
@@ -191,27 +191,33 @@ class Partition:
                 length = self.lengths.at(self.units_per_request.divmod(unit)[0], inside)
                 places = _pick(inside, _blocks(length) + 1, 0)
                 total, most = total + places, Int32(cutlass.max(most, places))
-        for level in cutlass.range_constexpr(5):
-            total += _pick(lane >= 1 << level, threads.shuffle(total, lane - (1 << level)), 0)
-            most = Int32(cutlass.max(most, threads.shuffle(most, lane ^ (1 << level))))
-        return total, threads.shuffle(most, 0)
+        return total, most
 
     @cute.jit
-    def _find(self, place: Int32, step: Int32, sums: Int32) -> tuple[Int32, Int32]:
+    def _find(self, place: Int32, step: Int32, places: Int32) -> tuple[Int32, Int32]:
         """The unit that holds a place of the line, and where its first block lies from there. Narrows 32 to 1."""
         unit, offset = self.whole, 1 - place
         while step > 0:
+            sums = _running_sums(places)
             passed = Int32(cutlass.min(cute.arch.popc(cute.arch.vote_ballot_sync(offset + sums <= 1)), 31))
             offset += _pick(passed > 0, threads.shuffle(sums, passed - 1), 0)
             unit += passed * step
             step = _pick(step > 1, (step + 31) >> 5, 0)
             if step > 0:
-                sums, _ = self._places(unit, step)
+                places, _ = self._places(unit, step)
         return threads.shuffle(unit, 0), threads.shuffle(offset, 0)
 
 
 def _pick(condition: Boolean, yes: Int32 | int, no: Int32 | int) -> Int32:
     return Int32(cutlass.select_(condition, Int32(yes), Int32(no)))
+
+
+def _running_sums(value: Int32) -> Int32:
+    """The sum over the lanes up to this one."""
+    lane = threads.lane_index()
+    for distance in (1, 2, 4, 8, 16):
+        value += _pick(lane >= distance, threads.shuffle(value, lane - distance), 0)
+    return value
 
 
 def _ceil_div(a: Int32, b: Int32) -> Int32:

@@ -62,13 +62,11 @@ def hopper_attention(attention: Attention, source: Source, tune: cutlass.Constex
     ADDRESS[1] = trace
     mark(0, 2, 63, True)
     stamp(cute.arch.block_idx()[0], 0)
-    if warp == 0:
-        shared.set_up(source.fills, attention.sharers, source.bodies)
-    if warp == 1:
-        if threads.elect():
-            tma.prefetch_map(attention.queries)
-            if cutlass.const_expr(isinstance(source, Pages)):
-                tma.prefetch_map(source.keys.map)  # type: ignore[union-attr]
+    if threads.elect():
+        shared.set_up(warp, source.fills, attention.sharers, source.bodies)
+        if warp == 3 * WARPS:
+            for map in (attention.queries, *source.maps, attention.outputs.partial, attention.outputs.final):
+                tma.prefetch_map(map)
     if cutlass.const_expr(attention.sharers > 1):
         cluster.arrive(relaxed=True)
     threads.sync()

@@ -14,7 +14,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32
 
-from cute_kernels.mla.messages import QUEUE_END, QUEUED, Mask, Queued
+from cute_kernels.mla.messages import QUEUE_END, Mask, Queued
 from cute_kernels.mla.panels import PANEL_BYTES, ROPE, swizzled
 from cute_kernels.mla.tiles import ROWS
 from primitives import mbarrier, smem, threads
@@ -181,21 +181,28 @@ class Stage:
 
 
 @cute.jit
-def set_up(fills: Constexpr[int], sharers: Constexpr[int], bodies: Constexpr[int]) -> None:
-    """A whole warp. A section is released by the eight warps that sum, and a piece also by the four that score."""
-    lane = threads.lane_index()
-    stage = Stage(Cursor(lane, Int32(0)), Cursor(lane, Int32(0)), bodies)
-    for i in cutlass.range_constexpr(2):
-        if lane < stage.sections[i].ring.stages:
-            stage.sections[i].ring.init_stage(lane, releases=2 * WARPS * sharers, fills=fills)
-    if lane < TAILS:
-        mbarrier.init(stage.weighed, WARPS)
-        mbarrier.init(stage.turn, WARPS)
-    if lane == 0:
-        query_ring(Queued(lane))[0].init_stage(0, releases=WARPS)
-    if lane < QUEUED:
-        Queued.ring().init_stage(lane, releases=3 * WARPS)
-        mbarrier.init(finished(Queued(lane)), WARPS)
-    if lane < 2 * WARPS:
-        mbarrier.init(spare_barrier(lane), 1)
+def set_up(warp: Int32, fills: Constexpr[int], sharers: Constexpr[int], bodies: Constexpr[int]) -> None:
+    """One thread of each of the 16 warps, since a warp initialises barriers one at a time.
+
+    A section is released by the eight warps that sum, and a piece also by the four that score.
+    """
+    group, index = warp >> 2, warp & 3
+    stage = Stage(Cursor(index, Int32(0)), Cursor(index & 1, Int32(0)), bodies)
+    if group == 0:
+        if index < bodies:
+            stage.body.ring.init_stage(index, releases=2 * WARPS * sharers, fills=fills)
+        if index == WARPS - 1:
+            query_ring(Queued(index))[0].init_stage(0, releases=WARPS)
+    elif group == 1:
+        if index < TAILS:
+            stage.tail.ring.init_stage(index, releases=2 * WARPS * sharers, fills=fills)
+        else:
+            mbarrier.init(stage.weighed, WARPS)
+            mbarrier.init(stage.turn, WARPS)
+    elif group == 2:
+        Queued.ring().init_stage(index, releases=3 * WARPS)
+        mbarrier.init(finished(Queued(index)), WARPS)
+    elif cutlass.const_expr(bodies < BODIES):
+        mbarrier.init(spare_barrier(2 * index), 1)
+        mbarrier.init(spare_barrier(2 * index + 1), 1)
     mbarrier.fence_init()

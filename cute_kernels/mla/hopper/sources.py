@@ -15,6 +15,7 @@ from cute_kernels.mla.panels import ROW_BYTES, swizzled
 from cute_kernels.mla.problem import BLOCK
 from cute_kernels.mla.tiles import SPAN, Place
 from primitives import cluster, cp_async, mbarrier, smem, threads, tma
+from primitives.tensor_map import TensorMap
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,10 @@ class Pages:
     fills: ClassVar[int] = WARPS
     shares: ClassVar[bool] = True
 
+    @property
+    def maps(self) -> tuple[TensorMap, ...]:
+        return (self.keys.map,)
+
     def fetch(self, tile: Place, position: Int32, end: Int32) -> Entry:
         return self.keys.fetch(tile, position, end)
 
@@ -102,6 +107,7 @@ class Named:
 
     keys: Indexed
     policy: Int64
+    maps: ClassVar[tuple[TensorMap, ...]] = ()
 
     def fetch(self, tile: Place, position: Int32, end: Int32) -> Entry:
         return self.keys.fetch(tile, position + lane_key(), end)
