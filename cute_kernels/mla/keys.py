@@ -12,7 +12,6 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64, Uint8, Uint32, Uint64
 
 from cute_kernels.indexing import Divisor, offset
-from cute_kernels.mla.hopper.tune import T
 from cute_kernels.mla.problem import Problem
 from cute_kernels.mla.tiles import SPAN, Place
 from cute_kernels.runtime.arguments import Address
@@ -100,7 +99,7 @@ class Paged:
     def of(problem: Problem) -> "Paged":
         (pages, size, heads, width), (page, row, head, _) = problem.cache.shape, problem.cache.strides
         runs = problem.cache.restride((pages, heads, size // RUN, RUN, width), (page, head, RUN * row, row, 1))
-        map = tensor_map.tiled(runs, (SPAN, RUN, 1, 1, 1), swizzle=128, l2_fetch=T.promote)
+        map = tensor_map.tiled(runs, (SPAN, RUN, 1, 1, 1), swizzle=128, l2_fetch=256)
         return Paged(map, Table.of(problem.table, problem.pages), Divisor.of(size))
 
     def fetch(self, tile: Place, position: Int32, length: Int32) -> Entry:

@@ -11,7 +11,6 @@ import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 
 from cute_kernels.indexing import ceil_div, offset
-from cute_kernels.mla.hopper.tune import ADDRESS, T, stamp
 from cute_kernels.mla.partition import Partition, Split
 from cute_kernels.mla.problem import VALUE_WIDTH, Problem
 from cute_kernels.mla.results import Statistics
@@ -22,6 +21,7 @@ from primitives import View, grid, memory, threads
 
 _COLUMNS = 8
 _THREADS = 256
+_FEW_PARTS = 4
 _MOST_WAYS = 16
 
 
@@ -38,57 +38,43 @@ class Merge:
     parts: Constexpr[int]
     vectors: Constexpr[int]
 
+    @property
+    def stride(self) -> int:
+        """The columns from one of a thread's vectors to the next."""
+        return VALUE_WIDTH // self.vectors
+
 
 def launch(problem: Problem, partition: Partition, statistics: Statistics, partial: View) -> Launch:
+    """The shape suits units of one length. With others it is slower, but as right."""
     expected = partition.parts_per_unit.value
-    parts, vectors, resident = (8, 1, 2) if expected > 4 else (4, 2, 3)
-    ways = min(ceil_div(expected - 2, parts), _MOST_WAYS)
-    way_bits = max(ways - 1, 0).bit_length()
-    strides = tuple(map(Int64, problem.out.strides[:4]))
-    merge = Merge(
-        partition, statistics, Address(partial, 16), Address(problem.out, 16), strides, way_bits, parts, vectors
-    )
-    blocks = ceil_div(partition.tiles.rows * (VALUE_WIDTH // _COLUMNS // vectors) << way_bits, _THREADS)
+    parts, vectors, resident = (8, 1, 2) if expected > _FEW_PARTS else (_FEW_PARTS, 2, 3)
+    way_bits = max(min(ceil_div(expected - 2, parts), _MOST_WAYS) - 1, 0).bit_length()
+    out, strides = Address(problem.out, 16), tuple(map(Int64, problem.out.strides[:4]))
+    merge = Merge(partition, statistics, Address(partial, 16), out, strides, way_bits, parts, vectors)
+    blocks = ceil_div(partition.tiles.rows * merge.stride // _COLUMNS << way_bits, _THREADS)
     shape = (blocks, partition.lanes.value, partition.entries)
-    return Launch(
-        merge_attention,
-        merge,
-        T.trace,
-        Int64(ADDRESS[0]),
-        grid=shape,
-        block=_THREADS,
-        dependent=True,
-        blocks_per_sm=resident,
-    )
+    return Launch(merge_attention, merge, grid=shape, block=_THREADS, dependent=True, blocks_per_sm=resident)
 
 
 @cute.kernel
-def merge_attention(merge: Merge, tune: Constexpr, trace: Int64) -> None:
+def merge_attention(merge: Merge) -> None:
     block, lane, entry = cute.arch.block_idx()
-    ADDRESS[1] = trace
-    number = 256 + block + cute.arch.grid_dim()[0] * (lane + cute.arch.grid_dim()[1] * entry)
-    stamp(number, 0)
-    partition, sharing_bits = merge.partition, 5 - merge.way_bits
-    way = threads.lane_index() >> sharing_bits
-    warp = block * (_THREADS // 32) + threads.warp_index()
-    seat = (warp << sharing_bits) + (threads.lane_index() & ((1 << sharing_bits) - 1))
-    stride = VALUE_WIDTH // merge.vectors
-    row, column = seat >> (stride // _COLUMNS).bit_length() - 1, seat * _COLUMNS & stride - 1
+    partition, seat_bits = merge.partition, 5 - merge.way_bits
+    way, warp = threads.lane_index() >> seat_bits, block * (_THREADS // 32) + threads.warp_index()
+    first = _COLUMNS * ((warp << seat_bits) + (threads.lane_index() & ((1 << seat_bits) - 1)))
+    row, column = first >> (merge.stride.bit_length() - 1), first & (merge.stride - 1)
     grid.follow_previous()
-    stamp(number, 1)
     split = partition.split(entry)
     place, inside = partition.tiles.row(partition.tiles.corner(split.unit * partition.lanes.value + lane), row)
     if (split.count > 1) & inside:
         sink = merge.statistics.sink(place, Boolean(True))
         sums = cute.make_rmem_tensor((_COLUMNS, merge.vectors), Float32)
-        softmax = _join_parts(merge, sums, split, (lane, row, column), way)
-        softmax = _join_ways(merge, sums, softmax)
+        softmax = _join_ways(merge, sums, _join_parts(merge, sums, split, (lane, row, column), way))
         target = merge.out + cute.assume(offset(place.index, merge.out_strides) + column, divby=_COLUMNS)
         for i in cutlass.range_constexpr(merge.vectors):
             values = sums[None, i].load() * softmax.normaliser(sink)
-            memory.store_if(way == 0, target + i * stride, values.to(merge.out.dtype))
+            memory.store_if(way == 0, target + i * merge.stride, values.to(merge.out.dtype))
         merge.statistics.store(place, softmax, (way == 0) & (column == 0))
-    stamp(number, 2)
 
 
 @cute.jit
@@ -108,7 +94,7 @@ def _add_parts(
         number = first + (i << merge.way_bits)
         slot, exists = partition.slot(split.part + number, lane, number == 0), number < split.count
         place = cute.assume((slot * partition.tiles.rows + row) * VALUE_WIDTH + column, divby=_COLUMNS)
-        starts = range(0, VALUE_WIDTH, VALUE_WIDTH // merge.vectors)
+        starts = range(0, VALUE_WIDTH, merge.stride)
         vectors = [memory.load_if(exists, merge.partial + place + start, _COLUMNS) for start in starts]
         parts.append((merge.statistics.load_partial(slot, row, exists), vectors))
     softmax, factor = softmax.raised(fold(cute.arch.fmax, [part.peak for part, _ in parts]))

@@ -16,7 +16,6 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int32, Uint32
 
 from cute_kernels.indexing import Divisor, ceil_div
-from cute_kernels.mla.hopper.tune import T
 from cute_kernels.mla.keys import Lengths
 from cute_kernels.mla.problem import BLOCK, Problem
 from cute_kernels.mla.tiles import Place, Tiles
@@ -27,8 +26,8 @@ from primitives import memory, threads
 _MANY_ROUNDS = 8
 # A share shorter than this saves less time than its partial results cost.
 _LEAST_SHARE = 2
-# What a part loses, in blocks, when its share holds the ends of two units.
-_CUT_COST = 2
+# What it costs, in blocks, to cut the line inside units: the parts have more pieces, and those must be merged.
+_CUT_COST = 3
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,7 @@ class Partition:
                 "2**36 pairs of a tile and a key; split the batch"
             )
         parts = min(sm_count // lanes, units * blocks)
-        whole = units - units % parts if problem.sparse and units >= _MANY_ROUNDS * parts else 0
+        whole = _whole_units(problem, units, blocks, parts)
         per_request, ways = map(Divisor.of, (tiles.per_request // lanes, max(parts // max(units - whole, 1), 1)))
         splits = start(scratch.array(Int32, 4 * parts))
         return Partition(tiles, Lengths.of(problem), Divisor.of(lanes), parts, units, whole, per_request, ways, splits)
@@ -136,7 +135,7 @@ class Partition:
         unit, way = ways.divmod(part)
         entry, offset = self.whole + unit, -way * even
         stop = Int32(cutlass.min(entry + 1, self.units))
-        if (count <= self.parts) & (even + 1 <= share + T.cut):
+        if (count <= self.parts) & (even + 1 <= share + _CUT_COST):
             share = even
         else:
             entry, offset = self._find(part * share, step, places)
@@ -206,6 +205,14 @@ class Partition:
             if step > 0:
                 places, _ = self._places(unit, step)
         return threads.shuffle(unit, 0), threads.shuffle(offset, 0)
+
+
+def _whole_units(problem: Problem, units: int, blocks: int, parts: int) -> int:
+    """Without lengths, the host can see when the line would gain less than its cuts cost."""
+    whole = units - units % parts if problem.sparse and units >= _MANY_ROUNDS * parts else 0
+    share = max(ceil_div((units - whole) * (blocks + 1), parts), _LEAST_SHARE)
+    in_turn = ceil_div(units - whole, parts) * (blocks + 1)
+    return units if problem.lengths is None and in_turn <= share + _CUT_COST else whole
 
 
 def _pick(condition: Boolean, yes: Int32 | int, no: Int32 | int) -> Int32:

@@ -66,9 +66,19 @@ def test_an_attended_nan_reaches_its_own_rows_only(backend):
 
 
 def test_scores_far_from_zero(backend):
-    case = replace(PREFILL, topk=200, slots=200)
+    case = replace(PREFILL, topk=200, slots=200, lengths=(200, 10))
     arguments = case.on(backend.device)
     arguments["q"][0, :, -1], arguments["q"][1, :, -1], arguments["kv"][..., -1] = 100, -100, 100
+    case.check(backend.device, arguments)
+
+
+def test_scores_that_keep_rising(backend):
+    """Each block of keys scores far above the one before, or a little above it, so the peak must follow or may lag."""
+    case = Dense((250, 250), 1, 3)
+    arguments = case.on(backend.device)
+    pages = arguments["block_table"][:, :4].long()
+    arguments["k_cache"][pages, :, :, -1] = torch.arange(4.0, device=backend.device).view(4, 1, 1).bfloat16()
+    arguments["q"][0, ..., -1], arguments["q"][1, ..., -1] = 2400, 48
     case.check(backend.device, arguments)
 
 

@@ -19,7 +19,6 @@ from cute_kernels.mla.hopper.loaders import Source
 from cute_kernels.mla.hopper.quantised import Quantised
 from cute_kernels.mla.hopper.shared import WARPS, Stage
 from cute_kernels.mla.hopper.sources import Gathered, Pages
-from cute_kernels.mla.hopper.tune import ADDRESS, T, mark, stamp
 from cute_kernels.mla.keys import Indexed, Paged
 from cute_kernels.mla.partition import Partition
 from cute_kernels.mla.problem import Problem
@@ -32,22 +31,12 @@ _MATH_REGISTERS, _LOADER_REGISTERS = 160, 32
 
 
 def launch(problem: Problem, partition: Partition, statistics: Statistics, outputs: Outputs) -> Launch:
-    # Keys that only one tile reads should not push the rest out of L2. In prefill, every request reads the same ones.
-    once = partition.tiles.per_request == 1 and (problem.quantised or not problem.sparse)
-    policy = cache.EVICT_FIRST if (once if T.policy < 0 else T.policy) else cache.EVICT_NORMAL
-    Pages.bodies = T.bodies
-    source: Source
-    if problem.sparse:
-        source = (Quantised if problem.quantised else Gathered)(Indexed.of(problem), policy)
-    else:
-        source = Pages(Paged.of(problem), policy)
+    source = _source(problem, partition)
     sharers = 2 if partition.lanes.value % 2 == 0 and source.shares else 1
     return Launch(
         hopper_attention,
         Attention.of(problem, partition, statistics, outputs, sharers),
         source,
-        T.key(),
-        cutlass.Int64(ADDRESS[0]),
         grid=partition.grid,
         block=4 * 128,
         cluster=sharers if sharers > 1 else None,
@@ -56,12 +45,22 @@ def launch(problem: Problem, partition: Partition, statistics: Statistics, outpu
     )
 
 
+def _source(problem: Problem, partition: Partition) -> Source:
+    """Keys that only one tile reads are bound by memory. They should not push the rest out of L2, and with two blocks
+    of them in flight the SMs share the bandwidth more evenly than with three.
+    """
+    if problem.sparse and not problem.quantised:
+        return Gathered(Indexed.of(problem), cache.EVICT_NORMAL)
+    once = partition.tiles.per_request == problem.q.shape[1]
+    policy = cache.EVICT_FIRST if once else cache.EVICT_NORMAL
+    if problem.quantised:
+        return Quantised(Indexed.of(problem), policy)
+    return Pages(Paged.of(problem), policy, shared.BODIES - once)
+
+
 @cute.kernel
-def hopper_attention(attention: Attention, source: Source, tune: cutlass.Constexpr, trace: cutlass.Int64) -> None:
+def hopper_attention(attention: Attention, source: Source) -> None:
     warp = threads.warp_index()
-    ADDRESS[1] = trace
-    mark(0, 2, 63, True)
-    stamp(cute.arch.block_idx()[0], 0)
     if threads.elect():
         shared.set_up(warp, source.fills, attention.sharers, source.bodies)
         if warp == 3 * WARPS:
@@ -73,8 +72,6 @@ def hopper_attention(attention: Attention, source: Source, tune: cutlass.Constex
     if cutlass.const_expr(attention.sharers > 1):
         cluster.wait()
     grid.follow_previous()
-    mark(2, 2, 63, True)
-    stamp(cute.arch.block_idx()[0], 1)
     stage = Stage.first(source.bodies)
     if warp < WARPS:
         threads.grow_registers(_MATH_REGISTERS)
@@ -82,8 +79,6 @@ def hopper_attention(attention: Attention, source: Source, tune: cutlass.Constex
     elif warp < 3 * WARPS:
         threads.grow_registers(_MATH_REGISTERS)
         summers.add_up(attention, stage, (warp >> 2) - 1)
-        mark(4, 2, 63, True)
-        stamp(cute.arch.block_idx()[0], 2)
     else:
         threads.shrink_registers(_LOADER_REGISTERS)
         loaders.load(attention, source, stage, warp & 3)

@@ -11,7 +11,6 @@ from cute_kernels.mla.hopper import shared
 from cute_kernels.mla.hopper.quantised import Quantised
 from cute_kernels.mla.hopper.shared import HELD, WARPS, Section, Stage
 from cute_kernels.mla.hopper.sources import Gathered, Load, Pages
-from cute_kernels.mla.hopper.tune import mark
 from cute_kernels.mla.keys import RUN
 from cute_kernels.mla.messages import Queued
 from cute_kernels.mla.panels import PANEL_BYTES, ROW_BYTES
@@ -30,7 +29,6 @@ _QUERY_WARPS = HELD // 2
 def load(attention: Attention, source: Source, stage: Stage, warp: Int32) -> None:
     partition, queued = attention.partition, Queued(Int32(0))
     walk = partition.begin()
-    mark(13)
     while partition.continues(walk):
         piece, walk = partition.take(walk)
         if piece.blocks > 0:
@@ -62,12 +60,10 @@ def _load_piece(attention: Attention, source: Source, piece: Piece, queued: Queu
     opening = Load(stage, warp, tile, first, end, visible, piece.blocks, entries, attention.panels, attention.sharers)
     source.begin(opening)
     _load_queries(attention, source, tile, body, queued, warp)
-    mark(14, queued.number)
     for block in cutlass.range(piece.blocks, unroll=1):
         position = first + block * BLOCK
         known = (*entries, source.fetch(tile, position + 2 * BLOCK, end))
         source.load(replace(opening, stage=stage, position=position, left=piece.blocks - block, entries=known))
-        mark(10, queued.number, block)
         entries, stage = known[1:], stage.next()
     return stage
 

@@ -13,7 +13,6 @@ from cutlass import Boolean, Float32, Int32
 from cute_kernels.mla.attention import Attention
 from cute_kernels.mla.hopper import shared
 from cute_kernels.mla.hopper.shared import HELD, TAIL, Stage, fragment_row
-from cute_kernels.mla.hopper.tune import mark
 from cute_kernels.mla.messages import Queued
 from cute_kernels.mla.panels import PANEL_BYTES, ROPE, by_rows, part
 from cute_kernels.mla.problem import BLOCK
@@ -66,19 +65,16 @@ def _score_piece(attention: Attention, queries: cute.Tensor, stage: Stage, queue
     scored, ready = stage, Boolean(False)
     for block in cutlass.range(blocks, unroll=1):
         scores, owed = cute.make_rmem_tensor(BLOCK // 2, Float32), block > 0
-        mark(0, queued.number, block)
         if not ready:
             late = ~mbarrier.test(stage.body.full, stage.body_at.parity)
             _signal(scored.turn, owed & late)
             owed = owed & ~late
             stage.body.wait_full()
-        mark(1, queued.number, block)
         _multiply(attention, scores, queries, stage)
         _signal(scored.turn, owed)
         wgmma.commit()
         scored, stage = stage, stage.next()
         _mask(attention, scores, scored, queued)
-        mark(4, queued.number, block)
         rows = _raise_peaks(attention, scores, rows, scored)
         ready = mbarrier.test(stage.body.full, stage.body_at.parity)
         rows = _weigh(attention, scores, rows, scored)

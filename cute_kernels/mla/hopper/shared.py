@@ -24,7 +24,7 @@ BODY, TAIL = (0, 1, 2, 3, 4, 5, ROPE), (6, 7)
 HELD = 6
 """The panels of the queries that the scorers hold in registers."""
 BODIES, TAILS = 3, 2
-"""A kernel that needs `spare` memory does with a body fewer."""
+"""A kernel may do with a body fewer, and then has `spare` memory."""
 WARPS = 4
 """Those of a warpgroup."""
 

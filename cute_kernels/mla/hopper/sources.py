@@ -7,8 +7,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Int32, Int64, Uint32
 
-from cute_kernels.mla.hopper.shared import BODIES, TAIL, WARPS, Section, Stage
-from cute_kernels.mla.hopper.tune import T
+from cute_kernels.mla.hopper.shared import BODIES, TAIL, TAILS, WARPS, Section, Stage
 from cute_kernels.mla.keys import MISSING, NOWHERE, RUN, Entry, Indexed, Paged, Run
 from cute_kernels.mla.messages import lane_key
 from cute_kernels.mla.panels import ROW_BYTES, swizzled
@@ -57,7 +56,7 @@ class Pages:
 
     keys: Paged
     policy: Int64
-    bodies: ClassVar[int] = BODIES
+    bodies: Constexpr[int]
     fills: ClassVar[int] = WARPS
     shares: ClassVar[bool] = True
 
@@ -77,7 +76,7 @@ class Pages:
         own = load.sharers == 1 or (load.warp & 1) == cluster.rank()
         load.describe(run.position(lane_key()), load.visible)
         self._copy(load, run, load.stage.body, own)
-        if cutlass.const_expr(T.prefetch):
+        if cutlass.const_expr(self.bodies > TAILS):
             self._prefetch_tail(run, own)
         load.stage.tail.wait_empty()
         self._copy(load, run, load.stage.tail, own)

@@ -7,7 +7,6 @@ from cutlass import Constexpr, Float32, Int32
 from cute_kernels.mla.attention import Attention
 from cute_kernels.mla.hopper import shared
 from cute_kernels.mla.hopper.shared import TAIL, WARPS, Stage, fragment_row
-from cute_kernels.mla.hopper.tune import mark
 from cute_kernels.mla.messages import Queued
 from cute_kernels.mla.panels import PANEL_BYTES, by_columns, by_rows
 from cute_kernels.mla.tiles import SPAN
@@ -28,10 +27,9 @@ def add_up(attention: Attention, stage: Stage, half: Int32) -> None:
         sums = (_zeros(1), _zeros(_BODY_PANELS))
         last, stage = stage, stage.after_queries()
         for left in cutlass.range(blocks, 0, -1, unroll=1):
-            _add_block(attention, sums, stage, half, releases=Int32(left > 1), at=(queued.number, blocks - left))
+            _add_block(attention, sums, stage, half, releases=Int32(left > 1))
             last, stage = stage, stage.next()
         _store(attention, sums, last, queued, half)
-        mark(9, queued.number, blocks - 1)
         queued = queued.done()
         blocks = queued.wait()
 
@@ -60,26 +58,21 @@ def _rescale(sums: Sums, factors: cute.TensorSSA) -> None:
             _multiply(sums[part], factors)
 
 
-def _add_block(
-    attention: Attention, sums: Sums, stage: Stage, half: Int32, releases: Int32, at: tuple[Int32, Int32]
-) -> None:
+def _add_block(attention: Attention, sums: Sums, stage: Stage, half: Int32, releases: Int32) -> None:
     dtype = attention.queries.dtype
     mbarrier.wait(stage.weighed, stage.tail_at.parity, name="the barrier of a stage's weights")
-    mark(5, *at)
+    # This fence is for the scorers' weights.
     tma.store_fence()
     _rescale(sums, stage.factors.load())
     wgmma.fence(*sums)
     mbarrier.wait(stage.turn, stage.tail_at.parity, name="the barrier of the summers' turn")
-    mark(6, *at)
     wgmma.fence()
     for part, start in zip(sums, _starts(stage, half), strict=True):
         wgmma.mma(part, by_rows(stage.rope, dtype), by_columns(start, dtype, 2 * cute.size(part) // SPAN))
         wgmma.commit()
     wgmma.wait(1)
     stage.tail.release(attention.sharers, releases)
-    mark(7, *at)
     wgmma.wait(0, *sums)
-    mark(8, *at)
     stage.body.release(attention.sharers, releases)
 
 
