@@ -16,40 +16,41 @@ from cute_kernels.gemm.timing_model import Array, Configs, smooth_max
 
 # One row for each size: how many standard deviations it is from the mean.
 _DEVIATIONS = np.array([[statistics.NormalDist().inv_cdf((i + 0.5) / 16)] for i in range(16)])
+_THROTTLED_OPERATIONS = 2e12
 
 
 @dataclass(frozen=True)
 class Constants:
     """Times are in microseconds. tools/tune_grouped.py fits the values to measurements."""
 
-    launch: float = 2.84
-    cluster_launch: float = 0.376
-    mma_cycle: float = 0.000574
-    mma_slowdown: float = 0.0472
-    shared_read_cycle: float = 0.000701
-    power_row: float = 5.92e-05
-    promote_col: float = 0.00171
-    span_latency: float = 0.0315
-    receive_row: float = 0.000319
-    issue_row: float = 0.000729
-    l2_row: float = 0.000727
-    gather_row: float = 0.0037
-    gather_multicast: float = 0.0282
-    latency: float = 1.27
-    step_sharpness: float = 8.11
-    store_kilobyte: float = 0.0136
-    transposed_store: float = 1.27
-    activation_kilosum: float = 0.0502
-    overlapped_exposure: float = 0.707
-    pingpong_exposure: float = 0.761
-    last_wave: float = 0.939
-    uneven_waves: float = 0.68
+    launch: float = 3.37
+    cluster_launch: float = 0.269
+    mma_cycle: float = 0.000545
+    mma_slowdown: float = 0.0443
+    shared_read_cycle: float = 0.000605
+    power_row: float = 0.000117
+    promote_col: float = 0.00136
+    span_latency: float = 0.00408
+    receive_row: float = 0.000291
+    issue_row: float = 0.000537
+    l2_row: float = 0.000777
+    gather_row: float = 0.0035
+    gather_multicast: float = 0.0261
+    latency: float = 1.17
+    step_sharpness: float = 3.99
+    store_kilobyte: float = 0.0209
+    transposed_store: float = 0.826
+    activation_kilosum: float = 0.0315
+    overlapped_exposure: float = 0.575
+    pingpong_exposure: float = 0.694
+    last_wave: float = 1.03
+    uneven_waves: float = 0.533
     dram_megabyte: float = 0.326
-    dram_write_megabyte: float = 0.395
-    dram_reread: float = 0.123
-    dram_short_rows: float = 0.0518
-    transposed_write: float = 0.0814
-    dram_sharpness: float = 4.79
+    dram_write_megabyte: float = 0.391
+    dram_reread: float = 0.102
+    dram_short_rows: float = 0.0484
+    transposed_write: float = 0.0657
+    dram_sharpness: float = 4.27
 
 
 @dataclass(frozen=True)
@@ -126,10 +127,7 @@ class Menu:
 
     def _tiles_of_sums(self, work: Workload) -> _Tiles:
         configs, steps = self.configs, np.maximum(1, np.ceil(work.sizes / self.configs.depth))
-        down, across = (
-            np.ceil(work.n / (configs.rows * configs.down)),
-            np.ceil(work.k / (configs.cols * configs.across)),
-        )
+        down, across = np.ceil((work.n / (configs.rows * configs.down), work.k / (configs.cols * configs.across)))
         loaded = work.n / (down * configs.down), work.k / (across * configs.across)
         return _Tiles(np.ones_like(steps), down * across + 0 * steps, steps, configs.cols, loaded)
 
@@ -139,8 +137,9 @@ def _step(work: Workload, tiles: _Tiles, configs: Configs, busy: Array, c: Const
     spans, cols, (a_rows, b_rows) = configs.depth / SPAN, tiles.multiplied_cols, tiles.loaded
     one = smooth_max(8, cols / 2 * c.mma_cycle * (1 + c.mma_slowdown * busy), (16 + cols / 4) * c.shared_read_cycle)
     issued = a_rows / configs.across + b_rows / configs.down
-    # Traffic costs power, and so clock.
-    mma = spans * (configs.rows / 16 * one + c.power_row * issued * busy)
+    # Traffic costs power, and so clock once a product has run for long enough.
+    heat = min(1, 2 * work.rows * work.n * work.k / _THROTTLED_OPERATIONS)
+    mma = spans * (configs.rows / 16 * one + c.power_row * issued * heat)
     pauses = spans * configs.warpgroup_rows / 64 * (c.span_latency + c.promote_col * cols * (1 + configs.swap))
     serial = work.promoted * (mma * configs.warpgroup_rows / configs.rows + pauses)
     loads = spans * (c.receive_row * (a_rows + b_rows) + (c.issue_row + c.l2_row * busy) * issued)
@@ -154,11 +153,7 @@ def _store_kilosum(work: Workload, configs: Configs, c: Constants) -> Array:
 
 
 def _dram(work: Workload, tiles: _Tiles, configs: Configs, c: Constants) -> Array:
-    matrices, inputs, results = (
-        work.count * work.n * work.k * 1e-6,
-        work.rows * work.k * 1e-6,
-        work.rows * work.n * 1e-6,
-    )
+    matrices, inputs, results = 1e-6 * np.array([work.count * work.n * work.k, work.rows * work.k, work.rows * work.n])
     if work.along_k:
         reads, writes = inputs + results, matrices
     else:
