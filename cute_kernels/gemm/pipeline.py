@@ -47,7 +47,7 @@ class Pipeline:
         tiling, scales = config.tiling, StagedScales.of(problem, config.tiling)
         low_parts = tiling.b_bytes if problem.precision == "split" else 0
         more = low_parts + (0 if scales is None else scales.nbytes)
-        return SharedMemory.of(tiling, problem.out.itemsize, config.cluster_split, more)
+        return SharedMemory.of(tiling, problem.out.itemsize, config.cluster_split, more, problem.reserved_bytes)
 
     @staticmethod
     def of(problem: Problem, config: GemmConfig, memory: SharedMemory) -> "Pipeline":

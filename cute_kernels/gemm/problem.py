@@ -78,6 +78,7 @@ class Problem:
 
     The `make` functions supply `pieces` in place of the standard ones, and `consumer` stands for Hopper's `Consumer`.
     With such pieces, `bias` may be a matrix with a row for each value of the first batch index.
+    `reserved_bytes` of shared memory are left free past the stages, for a scheduler.
     """
 
     a: View
@@ -94,6 +95,7 @@ class Problem:
     make_pipeline: MakePipeline | None = None
     scales: tuple[Scale, Scale] | None = None
     precision: Precision = "plain"
+    reserved_bytes: int = 0
 
     @property
     def batch(self) -> tuple[int, ...]:

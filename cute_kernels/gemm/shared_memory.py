@@ -23,18 +23,19 @@ class SharedMemory:
 
     @staticmethod
     @functools.cache
-    def of(tiling: Tiling, out_itemsize: int, cluster_split: int, more: int = 0) -> "SharedMemory":
-        """A stage has `more` bytes than the tiling's own."""
+    def of(tiling: Tiling, out_itemsize: int, cluster_split: int, more: int = 0, reserved: int = 0) -> "SharedMemory":
+        """A stage has `more` bytes than the tiling's own. `reserved` bytes count as part of the inbox."""
         pieces, warps = subtiles(tiling.warpgroup_rows, tiling.cols, out_itemsize), 4 * tiling.warpgroups
         stage_bytes = tiling.stage_bytes + more
         single, double = (
             BARRIER_BYTES + round_up(count * warps * buffer_bytes(tiling.cols, out_itemsize), 1024) for count in (1, 2)
         )
         # A second staging buffer is worth less than a stage.
-        free = (SHARED_BYTES - double) // stage_bytes == (SHARED_BYTES - single) // stage_bytes
+        room = SHARED_BYTES - reserved
+        free = (room - double) // stage_bytes == (room - single) // stage_bytes
         buffers = 2 if len(pieces) > 1 and (free or tiling.sums_in_cluster) else 1
         inbox = inbox_bytes(len(pieces) * warps, pieces[0].width, cluster_split)
-        return SharedMemory(buffers, double if buffers == 2 else single, stage_bytes, inbox)
+        return SharedMemory(buffers, double if buffers == 2 else single, stage_bytes, inbox + reserved)
 
     def stages_within(self, nbytes: int) -> int:
         return min(MAX_STAGES, (nbytes - self.stages_offset - self.inbox_bytes) // self.stage_bytes)
