@@ -141,9 +141,9 @@ def _lanes_along_k(rows: int, k: int, count: int, width: int, sm_count: int) -> 
 
 
 def _lanes_along_rows(rows: int, k: int, count: int, width: int, sm_count: int) -> int:
-    """From one sector to a warp, or more for a short K: as many as leave a block for nearly every SM."""
+    """From one sector to a warp, or more if K is too short for a few rounds of loads: as many as leave a block for nearly every SM."""
     most = 8 * count * rows // (7 * sm_count * width)
-    return _power_of_two(min(max(most, 8 // width), max(32, _threads(False) // k), 2 * ceil_div(rows, width) - 1))
+    return _power_of_two(min(max(most, 8 // width), max(32, _threads(False) * _LOADS * 4 // k), 2 * ceil_div(rows, width) - 1))
 
 
 def _power_of_two(limit: int) -> int:

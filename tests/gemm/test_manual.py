@@ -8,7 +8,7 @@ import pytest
 from cute_kernels.testing import assert_close, chained_reference, matmul_reference
 
 
-@pytest.mark.backends("sm_80")
+@pytest.mark.backends("sm_89")
 def test_the_examples_run(backend):
     manual, names = (Path(__file__).parents[2] / "docs" / "gemm.md").read_text(), {"device": backend.device}
     exec("".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), names)
