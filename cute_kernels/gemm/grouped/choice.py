@@ -7,10 +7,12 @@ from dataclasses import replace
 from cute_kernels.gemm import architectures, cost, gated, rules
 from cute_kernels.gemm.arithmetic import Arithmetic
 from cute_kernels.gemm.config import GemmConfig, Tiling
+from cute_kernels.gemm.grouped.groups import table_bytes
 from cute_kernels.gemm.grouped.scheduler import strip_rows
 from cute_kernels.gemm.grouped.timing_model import Constants, Menu, Workload
 from cute_kernels.gemm.problem import Problem, halves, tma_can_load
 from cute_kernels.gemm.scales import BLOCK
+from cute_kernels.gemm.shared_memory import SHARED_BYTES, SharedMemory
 from cute_kernels.indexing import ceil_div
 from cute_kernels.movement.move import CACHED_BYTES
 from cute_kernels.runtime.device import Device
@@ -50,6 +52,8 @@ _BAND_ROWS = 1536
 _SHORT_SUM = 192
 # A step over more rows is so long that what was fetched for the next would be evicted.
 _SHORT_STRIP = 128
+# Few groups are larger than this many times the mean.
+_LARGE_GROUP = 1.4
 
 
 def fuses_gates(problem: Problem, tiling: Tiling) -> bool:
@@ -81,7 +85,7 @@ def for_rows(problem: Problem, device: Device, *, gathered: bool) -> GemmConfig:
 
 def reads_weights_once(problem: Problem, config: GemmConfig) -> bool:
     """Whether nearly every group should fit one short strip, and the weights cannot stay in L2 for the next call."""
-    fits = 1.4 * problem.sizes[0] <= problem.b.shape[0] * min(strip_rows(config), _SHORT_STRIP)
+    fits = _LARGE_GROUP * problem.sizes[0] <= problem.b.shape[0] * min(strip_rows(config), _SHORT_STRIP)
     return fits and math.prod(problem.b.shape) * problem.b.itemsize > CACHED_BYTES
 
 
@@ -101,19 +105,28 @@ def menu_for(work: Workload, sm_count: int) -> Menu:
     # An overlapped tile leaves no registers for an activation or for gathering.
     crowded = work.activated or work.gathered
     tilings = SUMS if work.along_k else PROMOTED_ROWS if work.promoted else _ROOMY_ROWS if crowded else ROWS
-    return _menu(tilings, sm_count, work.gathered, work.promoted)
+    return _menu(tilings, sm_count, work.gathered, work.promoted, table_bytes(work.count))
 
 
 @functools.cache
-def _menu(tilings: tuple[Tiling, ...], sm_count: int, gathered: bool, promoted: bool) -> Menu:
+def _menu(tilings: tuple[Tiling, ...], sm_count: int, gathered: bool, promoted: bool, table: int) -> Menu:
     """Gathered rows are never multicast, so blocks gain nothing from having the same ones."""
     entries = [
-        _banded(GemmConfig(tiling, multicast))
+        _banded(GemmConfig(_beside_table(tiling, table), multicast))
         for tiling in tilings
         for multicast in _MULTICASTS
         if not gathered or multicast[not tiling.swap] == 1
     ]
     return Menu(entries, sm_count, promoted)
+
+
+def _beside_table(tiling: Tiling, table: int) -> Tiling:
+    """A tile a little narrower, if the groups' table would otherwise cost it its fourth stage."""
+    if not tiling.swap:
+        return tiling
+    narrower = replace(tiling, cols=tiling.cols - 16)
+    stages, more = (SharedMemory.of(t, 2, 1, 0, table).stages_within(SHARED_BYTES) for t in (tiling, narrower))
+    return narrower if stages < 4 <= more else tiling
 
 
 def _banded(config: GemmConfig) -> GemmConfig:

@@ -7,7 +7,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Int32, Int64
 
-from cute_kernels.indexing import Divisor, ceil_div
+from cute_kernels.indexing import Divisor, ceil_div, round_up
 from cute_kernels.runtime.arguments import Address
 from primitives import View, grid, smem, threads
 
@@ -16,7 +16,7 @@ _ENTRY_BYTES = 8
 
 
 def table_bytes(count: int) -> int:
-    return _ENTRY_BYTES * (count + 1)
+    return round_up(_ENTRY_BYTES * (count + 1), 1024)
 
 
 @dataclass(frozen=True)

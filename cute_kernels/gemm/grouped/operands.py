@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import cutlass
 import cutlass.cute as cute
@@ -33,6 +34,19 @@ def weights(view: View, rows: int, depth: int, *, read_once: bool) -> Operand:
     policy = Int64(cache.EVICT_FIRST if read_once else cache.EVICT_NORMAL)
     fetch = 2 * SPAN_BYTES if is_row_major(view) and depth * view.itemsize == SPAN_BYTES else SPAN_BYTES
     return replace(Operand.of(view, rows, depth, l2_fetch=fetch), policy=policy)
+
+
+@dataclass(frozen=True)
+class _Panel:
+    """The loads of `loaded_rows` rows from `row` on, in every step of one tile."""
+
+    operand: Any
+    row: Int32
+    loaded_rows: Int32
+
+    @property
+    def nbytes(self) -> Int32:
+        return self.loaded_rows * self.operand.row_bytes
 
 
 @dataclass(frozen=True)
@@ -70,15 +84,7 @@ class GroupRows:
 
 
 @dataclass(frozen=True)
-class RowsPanel:
-    operand: GroupRows
-    row: Int32
-    loaded_rows: Int32
-
-    @property
-    def nbytes(self) -> Int32:
-        return self.loaded_rows * self.operand.row_bytes
-
+class RowsPanel(_Panel):
     @cute.jit
     def load(self, stage: cute.Pointer, step: Int32, barrier: Credit, mask: Int32 | None = None) -> None:
         operand = self.operand
@@ -176,16 +182,9 @@ class GroupTerms:
 
 
 @dataclass(frozen=True)
-class TermsPanel:
-    operand: Operand
-    row: Int32
-    loaded_rows: Int32
+class TermsPanel(_Panel):
     start: Int32
     zeros: Int32
-
-    @property
-    def nbytes(self) -> Int32:
-        return self.loaded_rows * self.operand.row_bytes
 
     @cute.jit
     def load(self, stage: cute.Pointer, step: Int32, barrier: Credit, mask: Int32 | None = None) -> None:

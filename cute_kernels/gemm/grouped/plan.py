@@ -16,10 +16,8 @@ from cute_kernels.gemm.grouped.output import GroupOutput
 from cute_kernels.gemm.grouped.scales import GatedScale, GatheredScale
 from cute_kernels.gemm.grouped.scheduler import GroupScheduler, RowScheduler, SumScheduler
 from cute_kernels.gemm.hopper_consumer import Consumer
-from cute_kernels.gemm.pipeline import Pipeline
 from cute_kernels.gemm.plan import Planner
 from cute_kernels.gemm.problem import Problem
-from cute_kernels.gemm.shared_memory import SHARED_BYTES, fit_stages
 from cute_kernels.indexing import round_up
 from cute_kernels.movement import copies
 from cute_kernels.movement.index import Index
@@ -68,8 +66,8 @@ class GroupedPlanner(Planner):
         self._launch(problem, config, SumScheduler.over(problem, offsets, config, self.device.sm_count))
 
     def _launch(self, problem: Problem, config: GemmConfig, scheduler: GroupScheduler) -> None:
-        room = Pipeline.memory(problem, config).stages_within(SHARED_BYTES - table_bytes(scheduler.groups.count))
-        config, whole = replace(config, stages=fit_stages(config, room)), GlobalSum.of(Placeholder(), 1, Float32)
+        problem = replace(problem, reserved_bytes=table_bytes(scheduler.groups.count))
+        whole = GlobalSum.of(Placeholder(), 1, Float32)
         self.products.insert(0, architectures.launch(problem, config, self.device, scheduler, whole))
 
     def _add_zeros(self, out: View) -> None:

@@ -8,6 +8,9 @@ import torch
 import cute_kernels as ck
 from cute_kernels import GemmConfig, Tiling
 from cute_kernels.gemm.grouped import choice
+from cute_kernels.gemm.grouped.groups import table_bytes
+from cute_kernels.gemm.grouped.timing_model import Workload
+from cute_kernels.gemm.shared_memory import SHARED_BYTES, SharedMemory
 from cute_kernels.testing import Layout, assert_equal, small_integers
 from tests.gemm.grouped.support import ARCHS, ends, exact, rows, sums, with_scales
 from tests.gemm.support import E4M3, E5M2
@@ -84,3 +87,11 @@ def test_mixed_types_with_a_scale_for_each_group(backend):
     offsets, scales = ends([4, 5], backend.device), torch.tensor([0.5, 4], device=backend.device)
     options = {"scale_a": scales[0], "scale_b": scales[:, None, None]}
     assert_equal(ck.grouped_gemm(a, b, offsets, **options), exact(a, b, offsets, **options))
+
+
+@pytest.mark.backends(gpu=False)
+@pytest.mark.parametrize("count", [255, 256, 1024])
+def test_the_table_of_many_groups_leaves_four_stages(backend, count):
+    for along_k in (False, True):
+        for config in choice.menu_for(Workload(count, 1, 1, 1, along_k=along_k), 132).entries:
+            assert SharedMemory.of(config.tiling, 2, 1, 0, table_bytes(count)).stages_within(SHARED_BYTES) >= 4
