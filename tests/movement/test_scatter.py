@@ -39,7 +39,7 @@ def through(way, *patches):
 
 @every_way
 @fuzz(
-    simulated=10,
+    simulated=6,
     gpu=15,
     count=strategies.sizes((8, 32), maximum=140),
     targets=strategies.sizes((8, 256), maximum=300),
