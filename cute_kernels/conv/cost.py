@@ -22,12 +22,12 @@ from cute_kernels.gemm.config import GemmConfig, Tiling
 from cute_kernels.gemm.operand import SPAN, SPAN_BYTES
 from cute_kernels.gemm.problem import Problem
 from cute_kernels.gemm.shapes import MAX_SIZE
-from cute_kernels.gemm.timing_model import Constants, smooth_max
+from cute_kernels.gemm.timing_model import Array, Configs, Constants, Shape, smooth_max
 from cute_kernels.indexing import ceil_div, round_up
 from cute_kernels.runtime.device import Device
 from primitives import View
 
-# The copiers keep two registers for every twelfth pixel of a tile, so their tilings have at most 128.
+# The copiers keep two registers for every twelfth pixel of a tile, so these have at most 128, and none is swapped.
 _GATHERED = (
     Tiling(64, 16, 128),
     Tiling(64, 32, 128),
@@ -46,12 +46,12 @@ _LOADED = (
     Tiling(128, 192, schedule="pingpong", swap=True),
 )
 _PATCH_TILINGS = tuple(Tiling(64, cols, schedule="pingpong", swap=True) for cols in (256, 224, 192, 128))
-_PREFETCH_BYTES = 32 * 1024
+_PREFETCH_BYTES, _SECTOR_BYTES = 32 * 1024, 32
 
 # Microseconds, measured on an H100. A repack's launch and each megabyte that it moves; a megabyte of plain traffic.
 _REPACK_LAUNCH, _REPACK_MEGABYTE, _FOLD_MEGABYTE, _MEMORY_MEGABYTE = 2.0, 0.42, 0.45, 0.35
-# Until the first multiply. A span of one pixel that the copiers move, and that TMA fills with zeros.
-_START, _GATHERED_ROW, _EMPTY_ROW = 2.5, 0.003, 0.006
+# Until the first multiply. One span of a pixel: copied, copied from astride sectors, and filled with zeros by TMA.
+_START, _GATHERED_ROW, _SPLIT_SECTOR_ROW, _EMPTY_ROW = 2.5, 0.0033, 0.0042, 0.006
 # With patches: the shortest step, and for each pixel of a tile its share of a step and of the epilogue.
 _LEAST_STEP, _STEP_PIXEL, _STORED_PIXEL, _ACTIVATED_PIXEL = 0.235, 0.00121, 0.004, 0.009
 # A fold may take this many times the bytes of the arguments and the result, and this many more, if it has a rival.
@@ -111,7 +111,6 @@ def _menu(method: str, sm_count: int) -> cost.Menu:
 def _best(conv: Convolution, problem: Problem, method: Method, sm_count: int) -> tuple[float, GemmConfig]:
     """The time of the product alone, by a method other than "patches"."""
     menu, shape, constants = _menu(method, sm_count), cost.shape_of(problem), cost.fused_constants(problem)
-    configs = menu.configs
     if method == "product":
         constants = replace(constants, empty_row=_EMPTY_ROW)
     else:
@@ -122,18 +121,24 @@ def _best(conv: Convolution, problem: Problem, method: Method, sm_count: int) ->
         constants = replace(constants, **{name: getattr(constants, name) * read for name in names})
         shape = replace(shape, a_alignment=_alignment(conv.x))
     if method == "im2col":
-        # Channels that end inside a span also leave rows astride cache lines, so their fill is priced with that.
         shape = replace(shape, b_alignment=_alignment(conv.weight))
-        constants = replace(constants, straddle_row=constants.straddle_row + _fill(conv))
+        constants = replace(constants, issue_row=constants.issue_row + _fill(conv))
     times, splits = menu.rank(shape, constants)
     if method == "gather":
-        waves = np.ceil(configs.blocks(shape) * splits / configs.capacity)
-        spans = np.ceil(shape.k / (configs.depth * configs.cluster_split * splits)) * configs.depth / SPAN
-        pixels, sharers = np.where(configs.swap, (configs.cols, configs.down), (configs.rows, configs.across))
-        copying = _START + waves * (spans + 1) * pixels * _GATHERED_ROW
-        times = np.where(sharers > 1, np.inf, smooth_max(3, times, copying))
+        times = smooth_max(3, times, _gathering(conv, shape, menu.configs, splits))
     best = int(times.argmin())
     return times[best], menu.config(best, int(splits[best]), shape)
+
+
+def _gathering(conv: Convolution, shape: Shape, configs: Configs, splits: Array) -> Array:
+    """The copiers' time. They cannot share pixels, and are held up by waiting for more than one other block."""
+    waves = np.ceil(configs.blocks(shape) * splits / configs.capacity)
+    spans = np.ceil(shape.k / (configs.depth * configs.cluster_split * splits)) * configs.depth / SPAN
+    # With few channels, neighbouring taps fill each other's sectors.
+    row = _SPLIT_SECTOR_ROW if shape.a_alignment < _SECTOR_BYTES and 2 * conv.channels > SPAN else _GATHERED_ROW
+    # Finding a tile's pixels takes about as long as copying one span of them.
+    time = _START + waves * (spans + 1) * configs.rows * row
+    return np.where((configs.across > 1) | (configs.down > 2), np.inf, time)
 
 
 def _alignment(view: View) -> int:
