@@ -141,9 +141,9 @@ def _lanes_along_k(rows: int, k: int, count: int, width: int, sm_count: int) -> 
 
 
 def _lanes_along_rows(rows: int, k: int, count: int, width: int, sm_count: int) -> int:
-    """From one sector to a warp, or more if K is too short for a few rounds of loads: as many as leave a block for nearly every SM."""
-    most = 8 * count * rows // (7 * sm_count * width)
-    return _power_of_two(min(max(most, 8 // width), max(32, _threads(False) * _LOADS * 4 // k), 2 * ceil_div(rows, width) - 1))
+    """At least a sector, and enough that the blocks make one wave and that each thread has some of K."""
+    wanted = max(8 // width, ceil_div(count * rows, sm_count * width), _threads(False) // k)
+    return _power_of_two(2 * min(wanted, ceil_div(rows, width), _threads(False)) - 1)
 
 
 def _power_of_two(limit: int) -> int:
