@@ -8,13 +8,12 @@ from torch import Tensor, float32
 from cute_kernels.gemm.call import Call, check
 from cute_kernels.gemm.config import GemmConfig
 from cute_kernels.gemm.operand_types import allows_tf32
-from cute_kernels.runtime.plans import layout, matcher, mode, remember
+from cute_kernels.runtime.plans import add_variant, layout, mode, remember
 
 _calls: dict[tuple[Any, ...], Call] = {}
 # The usual call has aligned tensors and no `out` or residual. It is found by its sizes and options, and
 # the rest of its layouts are compared in native code, which takes half as long as a whole key.
 _usual: dict[tuple[Any, ...], list[tuple[Any, ...]]] = {}
-_MOST_VARIANTS = 8
 
 
 def gemm(
@@ -52,6 +51,6 @@ def gemm(
         launches.run(a, b, out, bias, residual)
         return out
     launches.native(*launches.pick((x, y, out.data_ptr(), added, residual is None or residual.data_ptr())))
-    if usual and len(variants := _usual.get(options) or remember(_usual, options, [])) < _MOST_VARIANTS:
-        variants.append((matcher(a, b, bias), call.allocate, launches.native, launches.pick))
+    if usual:
+        add_variant(_usual, options, (a, b, bias), call.allocate, launches.native, launches.pick)
     return out

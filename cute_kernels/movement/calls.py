@@ -101,14 +101,15 @@ class Call:
         buffers: Mapping[Placeholder, int] | None = None,
     ) -> None:
         arguments = [view.source for view in views if view is not None]
-        self.run = LaunchSequence(launches, arguments, buffers or {}, device).run
+        self.launches = LaunchSequence(launches, arguments, buffers or {}, device)
+        self.run = self.launches.run
         self._size, *self._spans = (checks.span(view) for view in views if view is not None)
 
-    def overlaps(self, out: Tensor, *inputs: Tensor) -> bool:
-        """Whether the memory from the start of the first tensor to its end holds any of another."""
-        start, size, spans = out.data_ptr(), self._size, self._spans
-        for i, tensor in enumerate(inputs):
-            if spans[i] and -spans[i] < tensor.data_ptr() - start < size:
+    def overlaps(self, start: int, *inputs: int) -> bool:
+        """Whether the memory from the first tensor's address to its end holds any of another."""
+        size, spans = self._size, self._spans
+        for i, address in enumerate(inputs):
+            if spans[i] and -spans[i] < address - start < size:
                 return True
         return False
 

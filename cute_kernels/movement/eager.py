@@ -7,9 +7,10 @@ from torch import Tensor
 from torch._C import _get_deterministic_algorithms, _increment_version
 
 from cute_kernels.movement import calls
-from cute_kernels.runtime.plans import layout, mode, remember
+from cute_kernels.runtime.plans import add_variant, layout, mode, remember
 
 _calls: dict[tuple[Any, ...], Any] = {}
+_usual_scatters: dict[tuple[Any, ...], list[tuple[Any, ...]]] = {}
 # What making a key raises for arguments of the wrong kind, which the checks can explain.
 _NO_KEY = (AttributeError, RuntimeError, TypeError)
 
@@ -25,7 +26,7 @@ def permute(x: Tensor, dims: Sequence[int], out: Tensor | None = None) -> Tensor
         call = remember(_calls, key, calls.Permute(x, dims, out))
     if out is None:
         out = call.allocate()
-    elif call.overlaps(out, x):
+    elif call.overlaps(out.data_ptr(), x.data_ptr()):
         return permute(permute(x, dims), range(x.ndim), out)
     else:
         _increment_version((out,))
@@ -52,29 +53,31 @@ def gather_rows(x: Tensor, index: Tensor) -> Tensor:
 
 
 def scatter_add_rows(out: Tensor, index: Tensor, src: Tensor, weights: Tensor | None) -> None:
+    """With no result to allocate, most of a small call's time is its key. So the usual call has a shorter one."""
     repeatable = _get_deterministic_algorithms()
+    tensors = (out, index, src) if weights is None else (out, index, src, weights)
     try:
-        key = (
-            "scatter",
-            layout(out),
-            layout(index),
-            layout(src),
-            weights is None or layout(weights),
-            repeatable,
-            mode(),
-        )
-        call = _calls.get(key)
+        x, y, z = out.data_ptr(), index.data_ptr(), src.data_ptr()
+        options = (out.shape, src.shape, repeatable, mode())
+        usual = weights is None and x and y and z and not (x | y | z) & 15
+        for matches, call in _usual_scatters.get(options, ()) if usual else ():
+            if matches(*tensors) and not call.overlaps(x, y, z):
+                _increment_version((out,))
+                call.launches.native(*call.launches.pick((x, y, z)))
+                return
+        call = _calls.get(key := ("scatter", *map(layout, tensors), options))
     except _NO_KEY:
         calls.check_scatter(out, index, src, weights)
         raise
     if call is None:
         call = remember(_calls, key, calls.Scatter(out, index, src, weights, repeatable))
-    inputs = (index, src) if weights is None else (index, src, weights)
-    if call.overlaps(out, *inputs):
+    if call.overlaps(*[tensor.data_ptr() for tensor in tensors]):
         scatter_add_rows(out, clone(index), clone(src), None if weights is None else clone(weights))
         return
     _increment_version((out,))
-    call.run(out, *inputs)
+    call.run(*tensors)
+    if usual and call.launches.native is not None:
+        add_variant(_usual_scatters, options, tensors, call)
 
 
 def summed_rows(src: Tensor, index: Tensor, rows: int) -> Tensor:

@@ -1,7 +1,7 @@
 """What every op needs to plan a call once for each layout of its tensors, and to repeat it cheaply."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from primitives.view import View, element_type
 Plan = TypeVar("Plan")
 
 _MAX_PLANS = 16384
+_MAX_VARIANTS = 8
 
 
 def layout(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -26,10 +27,19 @@ def layout(tensor: torch.Tensor) -> tuple[Any, ...]:
     )  # fmt: skip
 
 
-def matcher(*tensors: torch.Tensor | None) -> Callable[..., bool]:
-    """A test, in native code, that tensors have the `layout` of those given here, but for their addresses."""
-    guards = torch._C._dynamo.guards.TensorGuards
-    return guards(*(t for t in tensors if t is not None), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+def add_variant(
+    variants: dict[Any, list[tuple[Any, ...]]], key: Hashable, tensors: Sequence[torch.Tensor | None], *plan: Any
+) -> None:
+    """List `(matches, *plan)` under a key that need not hold the tensors' layouts, and so is quicker to make.
+
+    `matches(*others)` tests in native code that tensors have the `layout` of those given, but for their addresses.
+    """
+    listed = variants.get(key) or remember(variants, key, [])
+    given = [tensor for tensor in tensors if tensor is not None]
+    # The test fails whenever one tensor is passed twice.
+    if len(listed) < _MAX_VARIANTS and len(set(map(id, given))) == len(given):
+        guards = torch._C._dynamo.guards.TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        listed.append((guards.check, *plan))
 
 
 def mode() -> Hashable:

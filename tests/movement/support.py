@@ -27,7 +27,7 @@ def planning(*patches):
         return prepare(launch, device)
 
     with contextlib.ExitStack() as stack:
-        for patch in (*patches, (eager, "_calls", {}), (Launch, "prepare", record)):
+        for patch in (*patches, (eager, "_calls", {}), (eager, "_usual_scatters", {}), (Launch, "prepare", record)):
             stack.enter_context(mock.patch.object(*patch))
         yield kernels
 
