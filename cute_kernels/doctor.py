@@ -28,6 +28,7 @@ from cute_kernels.testing import (
     scaled_reference,
     small_integers,
 )
+from cute_kernels.testing.attention import sparse_prefill_reference
 
 Check = Callable[[str], None]
 """Runs an op on tensors of the given device, and raises if the result is wrong."""
@@ -161,7 +162,7 @@ def _checks(arch: str) -> dict[str, Check]:
         config = ck.GemmConfig(ck.Tiling(128, 128, schedule=schedule), multicast)
         checks[f"gemm, {schedule} schedule"] = partial(_gemm, (384, 256, 192), config)
     if arch in (*architectures.HOPPER, *architectures.BLACKWELL):
-        checks["grouped_gemm"] = _grouped_gemm
+        checks |= {"grouped_gemm": _grouped_gemm, "mla": _mla}
     return checks | {
         "chained_gemm": _chained_gemm,
         "conv2d": _conv2d,
@@ -218,6 +219,14 @@ def _conv2d(device: str) -> None:
     for stride in (2,) if device == "cpu" else (1, 2, 9):
         expected = torch.conv2d(x.double(), weight.double(), None, stride, 1).round()
         assert_equal(ck.conv2d(x, weight, None, stride, 1), expected)
+
+
+def _mla(device: str) -> None:
+    count = _scaled(2, device)
+    q, keys = _values(device, (count, 16, 576), (100, 1, 576))
+    indices = torch.arange(70 * count, dtype=torch.int32, device=device).square().remainder(101).view(count, 1, 70)
+    result = ck.mla.flash_mla_sparse_fwd(q, keys, indices, 0.01)[0]
+    assert_close(result, sparse_prefill_reference(q, keys, indices, 0.01)[0])
 
 
 def _permute(device: str) -> None:

@@ -87,7 +87,10 @@ def scale_of(view: View, operand: View, transpose: bool) -> Scale:
 
 
 class Call:
-    """The launches for all calls with the same layouts and options, on `(a, b, out, bias, residual, *scales)`."""
+    """The launches for all calls with the same layouts and options, on `(a, b, out, bias, residual, *scales)`.
+
+    One that `keeps_sums` takes a tensor for them in place of the scales.
+    """
 
     def __init__(
         self,
@@ -101,6 +104,7 @@ class Call:
         config: GemmConfig | None,
         scales: Sequence[Tensor] = (),
         fast_sums: bool = False,
+        keeps_sums: bool = False,
     ) -> None:
         shape, dtype = check(a, b, bias, activation, residual, out, out_dtype, config, scales)
         named = dict(zip(("scale_a", "scale_b"), scales, strict=False))
@@ -114,7 +118,20 @@ class Call:
         self._residual = None if residual is None else plans.placeholder_view(residual)
         checks.check_writable("out", self._out)
         self._scales = [plans.placeholder_view(scale) for scale in scales]
-        self._views = (self._a, self._b, self._out, self._bias, self._residual, *self._scales)
+        self._kept = None
+        if keeps_sums:
+            sums_shape = shapes.result_shape(a.shape, b.shape)
+            self._kept = plans.fresh_view(sums_shape, torch.float32)
+            self.allocate_sums = plans.allocator(sums_shape, torch.float32, a.device)
+        self._views = (
+            self._a,
+            self._b,
+            self._out,
+            self._bias,
+            self._residual,
+            *self._scales,
+            *filter(None, [self._kept]),
+        )
         self._spans = [0 if view is None else checks.span(view) for view in self._views]
         self.launches = self._plan(False, False, False)
         self._by_overlap = {(False, False, False): self.launches}
@@ -126,7 +143,7 @@ class Call:
             scales = None
             if self._scales and self._a.shape[1]:
                 scales = scale_of(self._scales[0], self._a, False), scale_of(self._scales[1], self._b, True)
-            for problem in shapes.problems(self._a, self._b, self._out, self._bias, residual):
+            for problem in shapes.problems(self._a, self._b, self._out, self._bias, residual, self._kept):
                 planner.add(replace(problem, activation=self._activation, scales=scales, precision=self._precision))
         return planner.sequence([Placeholder() if view is None else view.source for view in self._views])
 

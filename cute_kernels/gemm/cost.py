@@ -27,11 +27,12 @@ _SCALE_BYTES = 8192
 _L2_BYTES = 32 << 20
 # The microseconds that an SM spends on the activation of 1024 sums, estimated from the instructions.
 _RELU_TIME, _ACTIVATION_TIME = 0.008, 0.09
-_RESIDUAL_TIME = 0.1
+# And on loading their residual, or keeping them.
+_DIRECT_TIME = 0.1
 # A gate that is not fused: its launch, and the whole GPU's time for the extra traffic of 1024 sums.
 _GATE_LAUNCH, _GATE_TIME = 1.5, 0.003
 # The spare registers that an epilogue needs for each of these.
-_ACTIVATION_REGISTERS, _STRIDED_REGISTERS, _RESIDUAL_REGISTERS = 48, 64, 80
+_ACTIVATION_REGISTERS, _STRIDED_REGISTERS, _DIRECT_REGISTERS = 48, 64, 80
 
 
 class Menu:
@@ -121,7 +122,8 @@ def fused_constants(problem: Problem) -> Constants:
     """Fused work counts as a slower store. Ping-pong hides that; the overlapped schedule hides only the rest."""
     plain = Constants()
     time = {None: 0, "relu": _RELU_TIME}.get(problem.activation, _ACTIVATION_TIME)
-    extra = (time + _RESIDUAL_TIME * (problem.residual is not None)) / (problem.out.itemsize << problem.gated)
+    time += _DIRECT_TIME * ((problem.residual is not None) + (problem.kept is not None))
+    extra = time / (problem.out.itemsize << problem.gated)
     if not extra:
         return plain
     total = plain.store_kilobyte + extra
@@ -146,7 +148,7 @@ def _tilings(problem: Problem) -> tuple[Tiling, ...]:
     tilings = menus.for_columns(problem.sizes[1])
     if problem.activation is None and problem.residual is None and problem.scales is None:
         return tilings
-    needed = _ACTIVATION_REGISTERS if problem.residual is None else _RESIDUAL_REGISTERS
+    needed = _ACTIVATION_REGISTERS if problem.residual is None and problem.kept is None else _DIRECT_REGISTERS
     needed = needed if tma_can_store(problem.out) else max(needed, _STRIDED_REGISTERS)
     roomy = tuple(tiling for tiling in tilings if hopper.spare_registers(tiling, tiling.held_registers) >= needed)
     if problem.gated or problem.activation in (None, "relu"):

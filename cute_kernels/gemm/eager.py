@@ -54,3 +54,22 @@ def gemm(
     if usual:
         add_variant(_usual, options, (a, b, bias), call.allocate, launches.native, launches.pick)
     return out
+
+
+def gemm_and_sums(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    residual: Tensor | None,
+    out_dtype: torch.dtype | None,
+    config: GemmConfig | None,
+) -> tuple[Tensor, Tensor]:
+    """The result, and the float32 sums that its activation was applied to."""
+    layouts = [tensor is None or layout(tensor) for tensor in (a, b, bias, residual)]
+    key = (*layouts, activation, out_dtype, config, a.dtype is float32 and allows_tf32(), mode())
+    if (call := _calls.get(key)) is None:
+        call = remember(_calls, key, Call(a, b, bias, activation, residual, None, out_dtype, config, keeps_sums=True))
+    out, sums = call.allocate(), call.allocate_sums()
+    call.launches.run(a, b, out, bias, residual, sums)
+    return out, sums

@@ -7,9 +7,9 @@ import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Numeric
 
 from cute_kernels.gemm.activation import activate
+from cute_kernels.gemm.direct import Direct
 from cute_kernels.gemm.epilogue import Vector
 from cute_kernels.gemm.problem import Problem
-from cute_kernels.gemm.residual import Residual
 from cute_kernels.indexing import offset
 from cute_kernels.runtime.arguments import Address
 from primitives import memory
@@ -24,14 +24,15 @@ class Elements:
     sizes: Place
     scales: tuple[Vector, ...]
     bias: Vector | None
-    residual: Residual | None
+    residual: Direct | None
+    kept: tuple[Direct, ...]
     activation: Constexpr[str | None]
 
     @staticmethod
     def of(problem: Problem) -> "Elements":
         out, vectors = problem.out, (Vector.scales_of(problem), Vector.bias_of(problem))
         place = Address(out, out.itemsize), tuple(map(Int64, out.strides)), out.shape[-2:]
-        return Elements(*place, *vectors, Residual.of(problem), problem.activation)
+        return Elements(*place, *vectors, Direct.residual_of(problem), Direct.kept_of(problem), problem.activation)
 
     def holds(self, at: Place) -> Boolean:
         return (at[0] < self.sizes[0]) & (at[1] < self.sizes[1])
@@ -50,9 +51,9 @@ class Elements:
             value *= scale.at(at[not scale.along_rows])
         if self.bias is not None:
             value += Float32(self.bias.at(at[not self.bias.along_rows]))
+        for kept in self.kept:
+            memory.store_if(self.holds(at), kept.at(batch, *at), value)
         value = activate(self.activation, cute.full((1,), value, Float32))[0]
-        if (residual := self.residual) is not None:
-            value += Float32(
-                memory.load_if(self.holds(at), residual.start + offset((*batch, *at), residual.strides))[0]
-            )
+        if self.residual is not None:
+            value += Float32(memory.load_if(self.holds(at), self.residual.at(batch, *at))[0])
         return value.to(self.start.dtype)

@@ -13,9 +13,9 @@ import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, Int64, Numeric
 
 from cute_kernels.gemm.activation import GATED, activate, gate
+from cute_kernels.gemm.direct import Direct
 from cute_kernels.gemm.pieces import Output
 from cute_kernels.gemm.problem import Problem, is_row_major, memory_order, tma_can_store
-from cute_kernels.gemm.residual import Residual
 from cute_kernels.indexing import offset, round_up
 from cute_kernels.runtime.arguments import Address
 from primitives import View, cache, matrix, memory, smem, tensor_map, threads, tma
@@ -251,7 +251,7 @@ class Epilogue:
 
     output: Output
     bias: Vector | None
-    residual: Residual | None
+    residual: Direct | None
     row_major: Constexpr[bool]
     offset: Constexpr[int]
     buffers: Constexpr[int]
@@ -259,6 +259,7 @@ class Epilogue:
     activation: Constexpr[str | None]
     portable: Constexpr[bool]
     scales: tuple[Vector, ...] = ()
+    kept: tuple[Direct, ...] = ()
 
     @staticmethod
     def of(
@@ -269,7 +270,8 @@ class Epilogue:
         output = make(out, cols, cache.EVICT_FIRST if evict_first else cache.EVICT_NORMAL)
         size = buffer_bytes(cols, out.itemsize)
         staging, scales = (is_row_major(out), offset, buffers, size), Vector.scales_of(problem)
-        return Epilogue(output, bias, Residual.of(problem), *staging, problem.activation, portable, scales)
+        residual, kept = Direct.residual_of(problem), Direct.kept_of(problem)
+        return Epilogue(output, bias, residual, *staging, problem.activation, portable, scales, kept)
 
     @property
     def dtype(self) -> type[Numeric]:
@@ -295,6 +297,7 @@ class Epilogue:
         for scale, values in zip(self.scales, fetched, strict=False):
             sums = sums * scale.spread(values, subtile)
         sums = sums if self.bias is None else sums + self.bias.spread(fetched[-1], subtile)
+        self._keep([sums], subtile, corner)
         return self._rounded(activate(self.activation, sums), subtile, corner)
 
     def finish_gated(
@@ -304,13 +307,16 @@ class Epilogue:
         if self.bias is not None:
             gates = gates + self.bias.spread(fetched[0], subtile)
             values = values + self.bias.spread(fetched[1], subtile)
+        self._keep([gates, values], subtile, corner)
         return self._rounded(gate(self.activation, gates, values), subtile, corner)
+
+    def _keep(self, sums: list[cute.TensorSSA], subtile: Subtile, corner: Corner) -> None:
+        for kept, values in zip(self.kept, sums, strict=False):
+            kept.store(values, *_thread_place(subtile, corner))
 
     def _rounded(self, results: cute.TensorSSA, subtile: Subtile, corner: Corner) -> cute.TensorSSA:
         if self.residual is not None:
-            lane = threads.lane_index()
-            row, col = corner.row + subtile.row + (lane >> 2), corner.col + subtile.col + (lane & 3) * 2
-            results = results + self.residual.load(corner.batch, row, col, subtile.width)
+            results = results + self.residual.load(*_thread_place(subtile, corner))
         return results.to(self.dtype)
 
     def store(self, values: cute.Tensor, subtile: Subtile, count: int, corner: Corner, warp: Int32) -> None:
@@ -343,6 +349,16 @@ class Epilogue:
     def drain(self) -> None:
         """Before the block exits, and its shared memory with it."""
         self.output.wait_for_buffer(0)
+
+
+def _thread_place(subtile: Subtile, corner: Corner) -> tuple[tuple[Int32, ...], Int32, Int32, int]:
+    lane = threads.lane_index()
+    return (
+        corner.batch,
+        corner.row + subtile.row + (lane >> 2),
+        corner.col + subtile.col + (lane & 3) * 2,
+        subtile.width,
+    )
 
 
 def output_of(out: View, cols: int, policy: int, *, portable: bool = False) -> TmaOutput | StridedOutput:

@@ -11,12 +11,10 @@ from cute_kernels.gemm.column_sums import column_sums
 from cute_kernels.gemm.config import GemmConfig
 from cute_kernels.gemm.pointwise import Formula
 from cute_kernels.gemm.traced import is_traced
-from cute_kernels.runtime.plans import once_per_layout
 from cute_kernels.runtime.torch_ops import differentiate, recorder, register
 
 _INPUTS = "Tensor a, Tensor b, Tensor? bias, str? activation, Tensor? residual"
 _OPTIONS = "ScalarType? out_dtype, int[]? config"
-_check = once_per_layout(check)
 
 
 def _run(a: Any, b: Any, bias: Any, activation: Any, residual: Any, dtype: Any, config: Any) -> Tensor:
@@ -38,11 +36,8 @@ def _fake_into(*arguments: Any) -> None:
     check(*unconfigured)
 
 
-def _run_keeping(*arguments: Any) -> tuple[Tensor, Tensor]:
-    a, b, bias, activation, residual, dtype, config = arguments
-    _, dtype = _check(a, b, bias, activation, residual, None, dtype, None)
-    sums = _run(a, b, bias, None, None, torch.float32, config)
-    return gradients.evaluate(Formula(activation), dtype, sums, *([] if residual is None else [residual])), sums
+def _run_keeping(a: Any, b: Any, bias: Any, activation: Any, residual: Any, dtype: Any, config: Any) -> Any:
+    return eager.gemm_and_sums(a, b, bias, activation, residual, dtype, config and GemmConfig.from_numbers(config))
 
 
 def _fake_keeping(*arguments: Any) -> tuple[Tensor, Tensor]:

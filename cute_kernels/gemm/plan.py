@@ -50,8 +50,8 @@ class Planner:
             self._add_configured(problem, config)
 
     def _add_then_gate(self, problem: Problem, config: GemmConfig) -> None:
-        sums = self.workspace((*problem.batch, *problem.sizes[:2]), Float32)
-        self._add_configured(replace(problem, out=sums, activation=None, residual=None), config)
+        sums = problem.kept or self.workspace((*problem.batch, *problem.sizes[:2]), Float32)
+        self._add_configured(replace(problem, out=sums, activation=None, residual=None, kept=None), config)
         inputs = [sums] if problem.residual is None else [sums, problem.residual]
         self.products.append(pointwise.launch(pointwise.Formula(problem.activation), inputs, problem.out))
 

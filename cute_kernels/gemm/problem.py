@@ -71,7 +71,8 @@ class Problem:
 
     All three have the same batch shape, of one to three dimensions; broadcasting is a stride of 0. `bias` is a vector
     along the `bias_axis` of `out`. `activation`, a name or a traced function, is applied to the sum, and then
-    `residual`, which has the shape of `out`, is added. With a gated activation, `out` has N / 2 columns.
+    `residual`, which has the shape of `out`, is added. With a gated activation, `out` has N / 2 columns. `kept`
+    [*batch, M, N] gets the float32 sums that the activation is applied to.
 
     `scales` are those of `a` and `b`. `precision` says whether sums are promoted (see `Arithmetic`), and whether
     float32 operands are split as well.
@@ -95,6 +96,7 @@ class Problem:
     make_pipeline: MakePipeline | None = None
     scales: tuple[Scale, Scale] | None = None
     precision: Precision = "plain"
+    kept: View | None = None
     reserved_bytes: int = 0
 
     @property
@@ -124,7 +126,7 @@ class Problem:
     def swapped(self) -> "Problem":
         """The same work stated as `out.mT = b @ a.mT`."""
         axis: Literal["rows", "cols"] = "rows" if self.bias_axis == "cols" else "cols"
-        residual = None if self.residual is None else transposed(self.residual)
+        residual, kept = (None if view is None else transposed(view) for view in (self.residual, self.kept))
         scales = None if self.scales is None else self.scales[::-1]
         exchanged = replace(self, a=self.b, b=self.a, make_a=self.make_b, make_b=self.make_a, scales=scales)
-        return replace(exchanged, out=transposed(self.out), bias_axis=axis, residual=residual)
+        return replace(exchanged, out=transposed(self.out), bias_axis=axis, residual=residual, kept=kept)

@@ -46,9 +46,12 @@ def fused_shape(
     return shape
 
 
-def problems(a: View, b: View, out: View, bias: View | None, residual: View | None = None) -> Iterator[Problem]:
+def problems(
+    a: View, b: View, out: View, bias: View | None, residual: View | None = None, kept: View | None = None
+) -> Iterator[Problem]:
     """The problems that make up `out = a @ b + bias`: one, unless over three batch dimensions cannot be merged."""
-    results = [out] if residual is None else [out, residual]
+    others = {name: view for name, view in (("residual", residual), ("kept", kept)) if view is not None}
+    results = [out, *others.values()]
     if len(b.shape) == 1:
         b, results = _with_dimension(b, 1), [_with_dimension(view, len(view.shape)) for view in results]
     if len(a.shape) == 1:
@@ -78,7 +81,8 @@ def problems(a: View, b: View, out: View, bias: View | None, residual: View | No
             )
             for v, view in enumerate(views)
         )
-        yield Problem(x, y, z, bias, residual=added[0] if added else None)
+        found = dict(zip(others, added, strict=True))
+        yield Problem(x, y, z, bias, residual=found.get("residual"), kept=found.get("kept"))
 
 
 def _with_dimension(view: View, at: int) -> View:

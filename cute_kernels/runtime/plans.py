@@ -61,22 +61,6 @@ def remember(plans: dict[Any, Plan], key: Hashable, plan: Plan) -> Plan:
     return plan
 
 
-def once_per_layout(check: Callable[..., Plan]) -> Callable[..., Plan]:
-    """`check`, skipped for real tensors and options like those of a call that passed it."""
-    passed: dict[Hashable, Plan] = {}
-
-    def remembered(*args: Any) -> Plan:
-        try:
-            key = tuple([layout(arg) if isinstance(arg, torch.Tensor) else arg for arg in args])
-            return passed[key]
-        except KeyError:
-            return remember(passed, key, check(*args))
-        except (RuntimeError, TypeError):
-            return check(*args)
-
-    return remembered
-
-
 def placeholder_view(tensor: torch.Tensor) -> View:
     """A view of any tensor with this one's `layout`."""
     if tensor.numel() and not tensor.is_meta and not tensor.data_ptr():

@@ -5,6 +5,7 @@ from itertools import accumulate
 from operator import itemgetter
 from typing import Any
 
+import numpy
 import torch
 
 from cute_kernels.indexing import round_up
@@ -46,7 +47,7 @@ class LaunchSequence:
         if self.native is not None:
             self.native(*self.pick([None if tensor is None else tensor.data_ptr() for tensor in tensors]))
             return
-        everything = (*tensors, *(torch.empty(nbytes, dtype=torch.uint8, device=_CPU) for nbytes in self._sizes))
+        everything = (*tensors, *(_simulated_buffer(nbytes) for nbytes in self._sizes))
         for step, places in self._steps:
             step.run(*[everything[place] for place in places])
 
@@ -56,6 +57,12 @@ class LaunchSequence:
             addresses += tuple(map(workspace.data_ptr().__add__, self._offsets))
         for native, pick in self._natives:
             native(*pick(addresses))
+
+
+def _simulated_buffer(nbytes: int) -> torch.Tensor:
+    """Aligned as on a GPU, and with no storage past its end."""
+    memory = numpy.empty(nbytes + _ALIGNMENT, numpy.uint8)
+    return torch.from_numpy(memory[-memory.ctypes.data % _ALIGNMENT :][:nbytes])
 
 
 def _picker(places: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import cute_kernels as ck
-from cute_kernels.testing import Layout, assert_equal, small_integers
+from cute_kernels.gemm import eager
+from cute_kernels.testing import Layout, assert_equal, matmul_reference, small_integers
 from tests.gemm.support import ARCHS, BF16, FP32, epilogue_paths, filled, layer, operands
 
 
@@ -63,3 +64,15 @@ def test_another_shape_is_refused():
     a = torch.zeros(8, 8, dtype=BF16)
     with ck.simulate("sm_90a"), pytest.raises(ValueError, match=r"residual has shape \(8,\)"):
         ck.gemm(a, a, residual=a[0])
+
+
+@pytest.mark.parametrize("name", ["gelu", "swiglu"])
+@pytest.mark.backends(*ARCHS)
+def test_every_path_keeps_its_sums_for_the_backward_pass(backend, name):
+    paths = epilogue_paths(backend)
+    for k, config in paths if backend.arch == "sm_90a" or not backend.simulated else paths[:1]:
+        a, b, bias = layer(140, 44, k, backend.device)
+        a = a.unflatten(0, (2, 70))
+        result, sums = eager.gemm_and_sums(a, b, bias, name, None, None, config)
+        assert_equal(sums, matmul_reference(a, b).plus(bias))
+        assert_equal(result, ck.gemm(a, b, bias=bias, activation=name, config=config))

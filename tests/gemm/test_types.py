@@ -80,7 +80,9 @@ def test_any_shape_and_layout(backend, kind, data):
 def test_any_launch(backend, kind, tiling, majors, data):
     (level, types), (largest, depth) = KINDS[kind], (300, 400) if backend.simulated else (3000, 1500)
     m, n, k = (data.draw(cks.sizes(minimum=2, maximum=top)) for top in (largest, largest, depth))
-    config = data.draw(launches(tiling).filter(lambda config: config.cluster_split < 3 or tiling.rows * tiling.cols < 8192))
+    config = data.draw(
+        launches(tiling).filter(lambda config: config.cluster_split < 3 or tiling.rows * tiling.cols < 8192)
+    )
     with float32_precision(level):
         plain(m, n, k, majors, pitch=16, **types).check(backend.device, config)
 
