@@ -3,8 +3,9 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
+from torch.nn import Parameter
 
 from cute_kernels.gemm.activation import check_name
 from cute_kernels.gemm.call import Call, check
@@ -45,23 +46,23 @@ def scaled_gemm(
         activation = text_of(activation)
     try:
         tracked = a.requires_grad or b.requires_grad or scale_a.requires_grad or scale_b.requires_grad
-        tracked = (
-            tracked or (bias is not None and bias.requires_grad) or (residual is not None and residual.requires_grad)
-        )
+        tracked = tracked or (bias is not None and bias.requires_grad) or (out is not None and out.requires_grad)
+        tracked = tracked or (residual is not None and residual.requires_grad)
     except AttributeError:
         tracked = False  # The checks of the call say which argument is not a tensor.
+    if not is_compiling():
+        if type(a) in (Tensor, Parameter) and not (tracked and is_grad_enabled()):
+            return _run(a, b, scale_a, scale_b, bias, activation, residual, out, out_dtype, fast_sums, config)
+        check(a, b, bias, activation, residual, out, out_dtype, config, (scale_a, scale_b))
     if tracked:
         checks.refuse_gradients(
-            "ck.scaled_gemm", a=a, b=b, scale_a=scale_a, scale_b=scale_b, bias=bias, residual=residual
+            "ck.scaled_gemm", a=a, b=b, scale_a=scale_a, scale_b=scale_b, bias=bias, residual=residual, out=out
         )
-    if type(a) is Tensor and not is_compiling():
-        return _run(a, b, scale_a, scale_b, bias, activation, residual, out, out_dtype, fast_sums, config)
     check_name(activation, gated=True)
     inputs = (a, b, scale_a, scale_b, bias, activation, residual)
     options = (out_dtype, fast_sums, None if config is None else config.to_numbers())
     if out is None:
         return _operator(*inputs, *options)
-    checks.refuse_gradients("ck.scaled_gemm", out=out)
     _operator_into(*inputs, out, *options)
     return out
 

@@ -163,10 +163,15 @@ def test_torch_compile_and_opcheck(backend):
 @pytest.mark.backends("sm_90a")
 def test_bad_arguments_are_refused(backend):
     a, b, scale_a, scale_b = randoms("row", 130, 16, 300, backend.device)
-    out = torch.zeros(130, 16, device=backend.device)
+    out, weight = torch.zeros(130, 16, device=backend.device), torch.nn.Parameter(a, requires_grad=False)
     for arguments, options, error, message in [
         ((a.float(), b.float(), scale_a, scale_b), {}, TypeError, r"a has dtype torch\.float32"),
         ((a, b, 0.5, scale_b), {}, TypeError, "scale_a is a float"),
+        (([1], b, scale_a, scale_b), {}, TypeError, "a is a list"),
+        ((weight, b, 0.5, scale_b), {}, TypeError, "scale_a is a float"),
+        ((weight, b, scale_a, scale_b), {"config": "wide"}, TypeError, "config is 'wide'"),
+        ((a, b, scale_a.clone().requires_grad_(), 0.5), {}, TypeError, "scale_b is a float"),
+        ((a, b, scale_a, scale_b), {"out": out.clone().requires_grad_()}, RuntimeError, "out requires.*scaled_gemm"),
         ((a, b, scale_a, scale_b.half()), {}, TypeError, r"scale_b has dtype torch\.float16"),
         ((a, b, scale_a[:, 0], scale_b), {}, ValueError, r"scale_a has shape \(130,\).*1 or 2 or 130 by 1 or 3$"),
         ((a[None], b, scale_a, scale_b), {}, ValueError, r"a has shape \(1, 130, 300\)"),
