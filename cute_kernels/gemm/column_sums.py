@@ -12,6 +12,7 @@ from cutlass import Constexpr, Float32, Int32, Int64
 
 from cute_kernels.gemm.pointwise import Array
 from cute_kernels.gemm.problem import moves_in_runs
+from cute_kernels.gemm.shapes import MAX_SIZE
 from cute_kernels.indexing import Divisor, ceil_div, unravel
 from cute_kernels.runtime import plans
 from cute_kernels.runtime.arguments import Address
@@ -45,9 +46,10 @@ def sum_columns(source: Array, target: cute.Pointer, bands: Bands) -> None:
     (across, band, _), thread, width = cute.arch.block_idx(), cute.arch.thread_idx()[0], bands.width
     step, span = _THREADS >> bands.shift, width << bands.shift
     column = across * span + (thread & (1 << bands.shift) - 1) * width
-    end, total = cutlass.min((band + 1) * bands.height, bands.rows), cute.full((width,), 0, Float32)
+    top, total = band * bands.height, cute.full((width,), 0, Float32)
+    end = top + cutlass.min(bands.height, bands.rows - top)
     grid.follow_previous()
-    for first in cutlass.range(band * bands.height + (thread >> bands.shift), end, step * _BATCH, unroll=1):
+    for first in cutlass.range(top + (thread >> bands.shift), end, step * _BATCH, unroll=1):
         rows = [first + i * step for i in range(_BATCH)]
         places = [source.at((*unravel(row, bands.sizes), column), width) for row in rows]
         terms = [memory.load_if((rows[i] < end) & (column < bands.columns), places[i], width) for i in range(_BATCH)]
@@ -90,6 +92,8 @@ def _launches(source: View, out: View, buffers: dict[Placeholder, int], device: 
 
 
 def _plan(x: torch.Tensor, dtype: torch.dtype) -> tuple[Callable[[], torch.Tensor], LaunchSequence]:
+    if math.prod(x.shape[:-1]) > MAX_SIZE:
+        raise ValueError(f"the result has shape {tuple(x.shape)}; for a bias's gradient, keep to {MAX_SIZE} rows")
     shape, device, buffers = (x.shape[-1],), device_of(gradient=x), dict[Placeholder, int]()
     source, out = plans.placeholder_view(x), plans.fresh_view(shape, dtype)
     launches = _launches(source, out, buffers, device, _BLOCKS_PER_SM * device.sm_count) if x.shape[-1] else []

@@ -33,6 +33,12 @@ def test_column_sums_of_several_bands(backend, shape):
     assert_equal(column_sums(x, BF16), x.double().flatten(0, -2).sum(0))
 
 
+def test_column_sums_of_too_many_rows_are_refused(backend):
+    x = torch.ones((), device=backend.device).expand(2**16, 2**15, 1)
+    with pytest.raises(ValueError, match=r"the result has shape \(65536, 32768, 1\); for a bias's gradient"):
+        column_sums(x, FP32)
+
+
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x.transpose(0, 1).contiguous().transpose(0, 1)])
 def test_a_plan_serves_later_calls(backend, view):
     """The second view cannot merge its batches into K, so each call copies it."""
