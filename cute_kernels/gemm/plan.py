@@ -73,6 +73,11 @@ class Planner:
     def _with_float_operands(self, problem: Problem, tiling: Tiling) -> Problem:
         """How float32 operands are prepared depends on the kernel, and on which of them is its first."""
         a, b, split = problem.a, problem.b, problem.precision == "split"
+        if split and problem.sizes[2] > splitting.MAX_K:
+            raise ValueError(
+                f"a and b have a K of {problem.sizes[2]}; at full float32 precision, multiply slices of at most "
+                f"{splitting.MAX_K} and add the results"
+            )
         if split and not tiling.on_wgmma:
             a, b = self._parts(a, (LOW, HIGH, HIGH)), self._parts(b, (HIGH, LOW, HIGH))
             return replace(problem, a=a, b=b, precision="promoted")

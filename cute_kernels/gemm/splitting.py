@@ -18,6 +18,8 @@ from primitives import View, grid, memory, packed
 
 HIGH, LOW = 0, 1
 SPAN = SPAN_BYTES // 4
+# Three parts of this K must still be a size that the kernels take.
+MAX_K = 2**29
 _LARGEST_TF32 = (2 - 2**-10) * 2.0**127
 _ROWS, _ROWS_PER_THREAD = 32, 2
 

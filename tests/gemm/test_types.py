@@ -225,5 +225,7 @@ def test_what_a_type_cannot_do_is_refused(backend):
         ck.gemm(integers, integers, bias=floats[0])
     with pytest.raises(TypeError, match=r"out_dtype is torch\.int32"):
         ck.gemm(floats, floats, out_dtype=INT32)
+    with pytest.raises(ValueError, match=f"a and b have a K of {2**30}; .* at most {2**29}"):
+        ck.gemm(floats[:2, :1].expand(2, 2**30), floats[:1, :2].expand(2**30, 2))
     with pytest.raises(RuntimeError, match="no backward pass"):
         ck.gemm(integers, integers, bias=floats[0].requires_grad_(), out_dtype=FP32)
