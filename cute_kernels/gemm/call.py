@@ -19,8 +19,6 @@ from cute_kernels.runtime.launch import Placeholder
 from cute_kernels.runtime.sequence import LaunchSequence
 from primitives import View
 
-INPUT_TYPES = operand_types.HALVES
-
 
 def check(
     a: Tensor,

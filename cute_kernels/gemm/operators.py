@@ -91,16 +91,20 @@ def needs_sums(activation: str | None, residual: Tensor | None) -> bool:
     return activation is not None and (activation != "relu" or residual is not None)
 
 
+def sums_to_keep(ctx: Any, output: Tensor | tuple[Tensor, Tensor], residual: Tensor | None) -> Tensor | None:
+    """What the backward pass of `ctx.activation` can use of an operator's output. A ReLU's result serves as sums."""
+    if ctx.activation is not None and is_traced(ctx.activation):
+        raise RuntimeError("activation is a function, which has no backward pass; make the call under torch.no_grad()")
+    ctx.set_materialize_grads(False)
+    if isinstance(output, Tensor):
+        return None if ctx.activation is None or needs_sums(ctx.activation, residual) else output
+    ctx.mark_non_differentiable(output[1])
+    return output[1]
+
+
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, Tensor]) -> None:
     a, b, bias, ctx.activation, residual = inputs[:5]
-    if ctx.activation is not None and is_traced(ctx.activation):
-        raise RuntimeError("activation is a function, which has no backward pass; call gemm under torch.no_grad()")
-    if isinstance(output, Tensor):
-        sums = None if ctx.activation is None or needs_sums(ctx.activation, residual) else output
-    else:
-        sums = output[1]
-        ctx.mark_non_differentiable(sums)
-    ctx.set_materialize_grads(False)
+    sums = sums_to_keep(ctx, output, residual)
     ctx.dtype, ctx.dtypes = a.dtype, [None if t is None else t.dtype for t in (a, b, bias, None, residual)]
     # Autograd would copy the gradient of a transposed weight if it were row-major.
     ctx.layouts = [(t.shape, t.ndim > 1 and bool(t.stride(-2) == 1)) for t in (a, b)]

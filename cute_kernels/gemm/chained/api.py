@@ -7,9 +7,9 @@ from torch.compiler import is_compiling
 
 from cute_kernels.gemm import architectures, shapes
 from cute_kernels.gemm.activation import check_name
-from cute_kernels.gemm.call import INPUT_TYPES
 from cute_kernels.gemm.chained.chain import MAX_WIDTH
 from cute_kernels.gemm.chained.plan import plan
+from cute_kernels.gemm.operand_types import HALVES
 from cute_kernels.gemm.traced import Function
 from cute_kernels.gemm.user_function import text_of
 from cute_kernels.runtime import checks, plans, torch_ops
@@ -35,7 +35,7 @@ def chained_gemm(a: Tensor, b: Tensor, c: Tensor, activation: str | Function | N
 
 def _check(a: Tensor, b: Tensor, c: Tensor, activation: str | None) -> tuple[int, ...]:
     """Refuse what `chained_gemm` does not take, and return the shape of the result."""
-    checks.check_tensor("a", a, INPUT_TYPES)
+    checks.check_tensor("a", a, HALVES)
     for name, weight in (("b", b), ("c", c)):
         checks.check_tensor(name, weight, (a.dtype,))
         if weight.ndim != 2:

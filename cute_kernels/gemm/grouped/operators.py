@@ -9,9 +9,8 @@ from cute_kernels.gemm import gradients
 from cute_kernels.gemm.config import GemmConfig
 from cute_kernels.gemm.grouped import call
 from cute_kernels.gemm.grouped.call import Operands
-from cute_kernels.gemm.operators import cast, filled, needs_sums, sums_gradient
+from cute_kernels.gemm.operators import cast, filled, sums_gradient, sums_to_keep
 from cute_kernels.gemm.pointwise import Formula
-from cute_kernels.gemm.traced import is_traced
 from cute_kernels.movement.operators import gather_rows, summed_rows
 from cute_kernels.runtime import checks
 from cute_kernels.runtime.torch_ops import differentiate, register
@@ -56,17 +55,9 @@ def _product(x: Operands, dtype: torch.dtype | None = None) -> Tensor:
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, Tensor]) -> None:
     *tensors, ctx.activation, _, _ = inputs
-    if ctx.activation is not None and is_traced(ctx.activation):
-        raise RuntimeError("activation is a function, which has no backward pass; call it under torch.no_grad()")
     if Operands(*tensors).scale_a is not None:
         raise RuntimeError("scale_a is given, and fp8 products have no backward pass; call it under torch.no_grad()")
-    if isinstance(output, Tensor):
-        sums = None if ctx.activation is None or needs_sums(ctx.activation, None) else output
-    else:
-        sums = output[1]
-        ctx.mark_non_differentiable(sums)
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(sums, *tensors)
+    ctx.save_for_backward(sums_to_keep(ctx, output, None), *tensors)
 
 
 def _backward(ctx: Any, gradient: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
