@@ -83,9 +83,9 @@ conv1d, conv2d, conv3d = map(_over, ("w", "hw", "dhw"))
 
 
 def _autocast(tensor: Tensor, rank: int) -> Tensor:
-    """Channels that are last stay last."""
+    """Channels that are last stay last, even if there is only one."""
     channels = -rank - 1
-    if isinstance(tensor, Tensor) and tensor.ndim > rank and tensor.stride(channels) < tensor.stride(-1):
+    if isinstance(tensor, Tensor) and tensor.ndim > rank and tensor.stride(channels) < tensor.stride(-rank):
         return autocast(tensor.movedim(channels, -1)).movedim(-1, channels)
     return autocast(tensor)
 

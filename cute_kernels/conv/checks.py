@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
@@ -30,6 +31,7 @@ class Result(NamedTuple):
 
 def per_axis(name: str, value: Sizes, rank: int, least: int) -> list[int]:
     values: list[Any] = list(value) if isinstance(value, tuple | list) else [value]
+    values = [int(each) if isinstance(each, numpy.integer) else each for each in values]
     if not all(isinstance(each, int | torch.SymInt) and not isinstance(each, bool) for each in values):
         raise TypeError(f"{name} is {value!r}; pass an int, or a tuple of {rank}")
     if len(values) not in (1, rank) or any(each < least for each in values):

@@ -1,5 +1,6 @@
 """Empty and odd calls, layouts of the result, the epilogue, and what is refused."""
 
+import numpy
 import pytest
 import torch
 from torch.nn import functional
@@ -37,6 +38,12 @@ def test_an_image_without_a_batch(backend):
 @pytest.mark.parametrize(("taps", "padding"), [((1, 1), (0, 3)), ((3, 2), (1, 4)), ((1, 2), (7, 0))])
 def test_strides_that_skip_pixels(backend, taps, padding):
     check(*operands((2, 64, 5, 8), 8, taps, backend.device), (14 if padding[0] == 7 else 2, 4), padding, 2)
+
+
+def test_numpy_integers_are_sizes():
+    result = checks.check(2, X, WEIGHT, None, numpy.int64(2), (numpy.int32(1), 0), 1, None, None)
+    assert result.shape == (2, 4, 3, 2)
+    assert all(type(number) is int for axis in result.axes for number in axis)
 
 
 def test_views(backend):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from cute_kernels.conv.api import conv2d
+from cute_kernels.conv.api import _autocast, conv2d
 from cute_kernels.testing import assert_equal
 from tests.conv.support import operands, torchs
 from tests.gemm.test_compile import compiled
@@ -39,6 +39,15 @@ def test_autocast(backend):
     assert result.dtype == torch.bfloat16
     assert result.is_contiguous(memory_format=torch.channels_last)
     assert_equal(result, torchs(x, weight, bias))
+
+
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+@pytest.mark.parametrize("shape", [(2, 1, 5, 6), (8, 4, 1, 1)])
+def test_autocast_keeps_a_layout_with_sizes_of_1(backend, shape, layout):
+    x = torch.ones(shape, device=backend.device).clone(memory_format=layout)
+    with torch.autocast(backend.device.type, torch.bfloat16):
+        cast = _autocast(x, 2)
+    assert (cast.dtype, cast.stride()) == (torch.bfloat16, x.stride())
 
 
 def test_opcheck(backend):
