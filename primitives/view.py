@@ -68,5 +68,10 @@ class View:
         """Another view of the same memory, starting `offset` elements further on."""
         return View(self.address + offset * self.itemsize, self.dtype, shape, strides, self.source)
 
+    def with_axis(self, axis: int, size: int = 1) -> "View":
+        """The view, repeated `size` times along a new dimension at `axis`."""
+        shape, strides = self.shape, self.strides
+        return self.restride((*shape[:axis], size, *shape[axis:]), (*strides[:axis], 0, *strides[axis:]))
+
     def permute(self, *dims: int) -> "View":
         return self.restride(tuple(self.shape[d] for d in dims), tuple(self.strides[d] for d in dims))

@@ -89,7 +89,7 @@ def thinned(conv: Convolution) -> Convolution:
 def channels_last(view: View, rank: int) -> View:
     """From torch's dimensions for `rank` axes, with or without a batch, to those of a `Convolution`."""
     if len(view.shape) == rank + 1:
-        view = view.restride((1, *view.shape), (0, *view.strides))
+        view = view.with_axis(0)
     return view.permute(0, *range(2, len(view.shape)), 1)
 
 

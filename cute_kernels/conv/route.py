@@ -89,14 +89,14 @@ def as_product(conv: Convolution, method: Method) -> Problem:
         b = weight.restride((conv.filters, math.prod(weight.shape[1:])), (weight.strides[0], weight.strides[-1]))
     else:
         b = _scratch(conv.weight, (conv.filters, depth))
-    b = b.restride((out.shape[0], *b.shape), (0, *b.strides))
+    b = b.with_axis(0, out.shape[0])
     return Problem(a, b, out, conv.bias, activation=conv.activation, residual=residual[0] if residual else None)
 
 
 def _matrices(view: View, by_image: bool) -> View:
     rows = merged(view, int(by_image), -1)
     assert rows is not None
-    return rows if by_image else rows.restride((1, *rows.shape), (0, *rows.strides))
+    return rows if by_image else rows.with_axis(0)
 
 
 def _scratch(like: View, shape: tuple[int, ...]) -> View:

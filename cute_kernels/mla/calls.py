@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from cutlass import Uint8
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from cute_kernels.mla import checks
 from cute_kernels.mla.plan import plan
 from cute_kernels.mla.problem import VALUE_WIDTH, Problem
 from cute_kernels.runtime import plans, torch_ops
+from cute_kernels.runtime.checks import refuse_gradients
 from cute_kernels.runtime.device import device_of
 from cute_kernels.runtime.launch import Placeholder
 from cute_kernels.runtime.plans import layout, mode, remember
@@ -30,12 +31,6 @@ def _decode_results(q: Tensor) -> Results:
     return [((batch, tokens, heads, VALUE_WIDTH), q.dtype), ((batch, heads, tokens), torch.float32)]
 
 
-def _with_axis(view: View, axis: int, size: int = 1) -> View:
-    """The view, repeated `size` times along a new axis."""
-    shape, strides = view.shape, view.strides
-    return view.restride((*shape[:axis], size, *shape[axis:]), (*strides[:axis], 0, *strides[axis:]))
-
-
 def _grouped(view: View, kv_heads: int = 1) -> View:
     """[batch, tokens, heads, ...] as [batch, kv heads, tokens, heads of a group, ...]."""
     (batch, tokens, heads, *rest), (outer, token, head, *inner) = view.shape, view.strides
@@ -50,13 +45,13 @@ def _sinks(sink: View | None) -> View | None:
 def _prefill(inputs: Sequence[Any], results: Sequence[View], scale: float) -> Problem:
     """Each token is a request, and the keys are one page."""
     q, kv, indices, sink, lengths = inputs
-    q, out, max_logits, lse = (_grouped(_with_axis(view, 1)) for view in (q, *results))
-    return Problem(q, _with_axis(kv, 0), 1, indices, True, lengths, False, scale, _sinks(sink), out, lse, max_logits)
+    q, out, max_logits, lse = (_grouped(view.with_axis(1)) for view in (q, *results))
+    return Problem(q, kv.with_axis(0), 1, indices, True, lengths, False, scale, _sinks(sink), out, lse, max_logits)
 
 
 def _dense(inputs: Sequence[Any], results: Sequence[View], scale: float | None, causal: bool) -> Problem:
     (q, cache, table, lengths), (out, lse) = inputs, results
-    scale, table = scale or q.shape[3] ** -0.5, _with_axis(table, 1, q.shape[1])
+    scale, table = scale or q.shape[3] ** -0.5, table.with_axis(1, q.shape[1])
     q, out, lse = (_grouped(view, cache.shape[2]) for view in (q, out, lse.permute(0, 2, 1)))
     return Problem(q, cache, cache.shape[0], table, False, lengths, causal, scale, None, out, lse, None)
 
@@ -92,6 +87,12 @@ class Kind:
         call.launches.run(*tensors, *results)
         return tuple(results)
 
+    def run_operator(self, *arguments: Any) -> tuple[Tensor, ...]:
+        """An exported program calls the operator, and not the function that refuses gradients."""
+        if is_grad_enabled():
+            refuse_gradients("ck.mla", **dict(zip(self.names, arguments, strict=False)))
+        return self.run(*arguments)
+
     def fake(self, *arguments: Any) -> tuple[Tensor, ...]:
         self.check(*arguments)
         return tuple(arguments[0].new_empty(shape, dtype=dtype) for shape, dtype in self.results(arguments[0]))
@@ -118,18 +119,18 @@ SPARSE_DECODE = Kind(
 prefill = torch_ops.register(
     "mla_sparse_prefill(Tensor q, Tensor kv, Tensor indices, Tensor? attn_sink, Tensor? topk_length, float scale)"
     " -> (Tensor, Tensor, Tensor)",
-    PREFILL.run,
+    PREFILL.run_operator,
     PREFILL.fake,
 )
 dense = torch_ops.register(
     "mla_dense_decode(Tensor q, Tensor k_cache, Tensor block_table, Tensor cache_seqlens, float? scale, bool causal)"
     " -> (Tensor, Tensor)",
-    DENSE.run,
+    DENSE.run_operator,
     DENSE.fake,
 )
 sparse_decode = torch_ops.register(
     "mla_sparse_decode(Tensor q, Tensor k_cache, Tensor indices, Tensor? attn_sink, Tensor? topk_length, float? scale)"
     " -> (Tensor, Tensor)",
-    SPARSE_DECODE.run,
+    SPARSE_DECODE.run_operator,
     SPARSE_DECODE.fake,
 )

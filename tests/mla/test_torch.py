@@ -39,6 +39,12 @@ def test_a_compiled_call_refuses_gradients(backend):
         compiled(lambda arguments: case.run(**arguments), backend)(arguments)
 
 
+def test_the_operator_refuses_gradients(backend):
+    q, *rest = (KINDS["prefill"][0].on(backend.device)[name] for name in calls.PREFILL.names)
+    with pytest.raises(RuntimeError, match="q requires a gradient"):
+        torch.ops.cute_kernels.mla_sparse_prefill(q.requires_grad_(), *rest, 0.1)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_opcheck(backend, kind):
     operator, names = getattr(calls, kind), getattr(calls, kind.upper()).names
