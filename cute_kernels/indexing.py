@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from cutlass import Int32, Int64, Uint32, Uint64
+from cutlass import Boolean, Int32, Int64, Uint32, Uint64, select_
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -11,6 +11,11 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, b: int) -> int:
     return ceil_div(a, b) * b
+
+
+def pick(condition: Boolean, yes: Int32 | int, no: Int32 | int) -> Int32:
+    """One of two numbers in a kernel, without a branch."""
+    return Int32(select_(condition, Int32(yes), Int32(no)))
 
 
 @dataclass(frozen=True)

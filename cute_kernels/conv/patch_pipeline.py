@@ -19,7 +19,7 @@ from cute_kernels.gemm.pipeline import Pipeline, load_in_turn
 from cute_kernels.gemm.problem import Problem
 from cute_kernels.gemm.scheduler import Scheduler
 from cute_kernels.gemm.shared_memory import SHARED_BYTES, SharedMemory
-from cute_kernels.indexing import Divisor, ceil_div
+from cute_kernels.indexing import Divisor, ceil_div, pick
 from primitives import grid, smem
 from primitives.ring import Cursor, Ring
 
@@ -62,12 +62,8 @@ class Step:
     move: Int32
 
 
-def _choose(condition: Boolean, if_true: Int32 | int, if_false: Int32) -> Int32:
-    return Int32(cutlass.select_(condition, if_true, if_false))
-
-
 def _after(index: Int32, count: Int32) -> Int32:
-    return _choose(index + 1 == count, 0, index + 1)
+    return pick(index + 1 == count, 0, index + 1)
 
 
 @dataclass(frozen=True)
@@ -96,8 +92,8 @@ class PatchRing:
     def next(self, cursor: Cursor) -> Cursor:
         step, plain = cursor.stage, self.barriers.next(_plain(cursor))
         tap, tap_in_line = _after(step.tap, self.taps.value), _after(step.tap_in_line, self.line_taps)
-        patch = _choose(tap == 0, _after(step.patch, self.patches.value), step.patch)
-        move = _choose(tap == 0, 0, step.move + _choose(tap_in_line == 0, *self.moves[::-1]))
+        patch = pick(tap == 0, _after(step.patch, self.patches.value), step.patch)
+        move = pick(tap == 0, 0, step.move + pick(tap_in_line == 0, *self.moves[::-1]))
         return Cursor(
             Step(plain.stage, _after(step.slot, self.slots.value), patch, tap, tap_in_line, move), plain.parity
         )

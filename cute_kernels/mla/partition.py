@@ -15,7 +15,8 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Int32, Uint32
 
-from cute_kernels.indexing import Divisor, ceil_div
+from cute_kernels.indexing import Divisor, ceil_div, pick
+from cute_kernels.lanes import running
 from cute_kernels.mla.keys import Lengths
 from cute_kernels.mla.problem import BLOCK, Problem
 from cute_kernels.mla.tiles import Place, Tiles
@@ -141,7 +142,7 @@ class Partition:
             entry, offset = self._find(part * share, step, places)
             stop = self.units
         self._note(part, Split(Int32(0), Int32(0), Int32(0)), count > self.parts)
-        return Walk(Int32(cutlass.select_(self.whole > 0, part, entry)), entry, stop, offset, share)
+        return Walk(pick(self.whole > 0, part, entry), entry, stop, offset, share)
 
     def continues(self, walk: Walk) -> Boolean:
         return (walk.unit < self.whole) | ((walk.unit < walk.stop) & (walk.offset < walk.share))
@@ -152,16 +153,16 @@ class Partition:
         tile = self.tiles.corner(walk.unit * self.lanes.value + lane)
         length = threads.shuffle(self.lengths.at(tile.batch), 0)
         blocks, lined = _blocks(length), walk.unit >= self.whole
-        first = _pick(lined, cutlass.max(-walk.offset, 0), 0)
-        end = _pick(lined, cutlass.min(walk.share - walk.offset, blocks), blocks)
-        slot = _pick(end - first < blocks, self.slot(part, lane, first == 0), -1)
+        first = pick(lined, cutlass.max(-walk.offset, 0), 0)
+        end = pick(lined, cutlass.min(walk.share - walk.offset, blocks), blocks)
+        slot = pick(end - first < blocks, self.slot(part, lane, first == 0), -1)
 
-        entry = _pick(self.units - self.whole > self.parts, part, walk.unit - self.whole)
+        entry = pick(self.units - self.whole > self.parts, part, walk.unit - self.whole)
         self._note(entry, Split(walk.unit, part, _ceil_div(walk.offset + blocks, walk.share)), lined & (first == 0))
 
         turn = walk.unit + self.parts
-        unit = _pick(lined, walk.unit + 1, _pick(turn < self.whole, turn, walk.entry))
-        rest = Walk(unit, walk.entry, walk.stop, walk.offset + _pick(lined, blocks + 1, 0), walk.share)
+        unit = pick(lined, walk.unit + 1, pick(turn < self.whole, turn, walk.entry))
+        rest = Walk(unit, walk.entry, walk.stop, walk.offset + pick(lined, blocks + 1, 0), walk.share)
         return Piece(tile, length, first, end - first, slot), rest
 
     def _seat(self) -> tuple[Int32, Int32]:
@@ -188,7 +189,7 @@ class Partition:
                 unit = first + lane * step + i + j
                 inside = (i + j < step) & (unit < self.units)
                 length = self.lengths.at(self.units_per_request.divmod(unit)[0], inside)
-                places = _pick(inside, _blocks(length) + 1, 0)
+                places = pick(inside, _blocks(length) + 1, 0)
                 total, most = total + places, Int32(cutlass.max(most, places))
         return total, most
 
@@ -197,11 +198,11 @@ class Partition:
         """The unit that holds a place of the line, and where its first block lies from there. Narrows 32 to 1."""
         unit, offset = self.whole, 1 - place
         while step > 0:
-            sums = _running_sums(places)
+            sums = running(places)
             passed = Int32(cutlass.min(cute.arch.popc(cute.arch.vote_ballot_sync(offset + sums <= 1)), 31))
-            offset += _pick(passed > 0, threads.shuffle(sums, passed - 1), 0)
+            offset += pick(passed > 0, threads.shuffle(sums, passed - 1), 0)
             unit += passed * step
-            step = _pick(step > 1, (step + 31) >> 5, 0)
+            step = pick(step > 1, (step + 31) >> 5, 0)
             if step > 0:
                 places, _ = self._places(unit, step)
         return threads.shuffle(unit, 0), threads.shuffle(offset, 0)
@@ -213,18 +214,6 @@ def _whole_units(problem: Problem, units: int, blocks: int, parts: int) -> int:
     share = max(ceil_div((units - whole) * (blocks + 1), parts), _LEAST_SHARE)
     in_turn = ceil_div(units - whole, parts) * (blocks + 1)
     return units if problem.lengths is None and in_turn <= share + _CUT_COST else whole
-
-
-def _pick(condition: Boolean, yes: Int32 | int, no: Int32 | int) -> Int32:
-    return Int32(cutlass.select_(condition, Int32(yes), Int32(no)))
-
-
-def _running_sums(value: Int32) -> Int32:
-    """The sum over the lanes up to this one."""
-    lane = threads.lane_index()
-    for distance in (1, 2, 4, 8, 16):
-        value += _pick(lane >= distance, threads.shuffle(value, lane - distance), 0)
-    return value
 
 
 def _ceil_div(a: Int32, b: Int32) -> Int32:

@@ -14,7 +14,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, const_expr, range_constexpr, select_
 
 from cute_kernels.indexing import ceil_div
-from cute_kernels.movement.bulk_gather import lowest_bit
+from cute_kernels.lanes import lowest_bit
 from cute_kernels.movement.index import Index
 from cute_kernels.movement.move import at
 from cute_kernels.movement.rows import THREADS, Rows, Sweep

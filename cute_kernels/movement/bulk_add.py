@@ -8,7 +8,8 @@ import cutlass.cute as cute
 from cutlass import Float32, Int32, Int64
 
 from cute_kernels.indexing import Divisor, ceil_div, round_up
-from cute_kernels.movement.bulk_gather import TILE_AT, Pieces, fetch_rows, lowest_bit
+from cute_kernels.lanes import lowest_bit
+from cute_kernels.movement.bulk_gather import TILE_AT, Pieces, fetch_rows
 from cute_kernels.movement.index import Index
 from cute_kernels.movement.move import WIDEST, at
 from cute_kernels.movement.rows import Rows

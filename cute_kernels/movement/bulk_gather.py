@@ -10,6 +10,7 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64, const_expr
 
 from cute_kernels.indexing import Divisor, ceil_div, round_up
+from cute_kernels.lanes import lowest_bit
 from cute_kernels.movement.index import Index
 from cute_kernels.movement.move import WIDEST, Move, at
 from cute_kernels.runtime.arguments import SmallerBox
@@ -47,10 +48,6 @@ class Pieces:
             mbarrier.fence_init()
         grid.follow_previous()
         return first, rows, column, nbytes
-
-
-def lowest_bit(mask: Int32) -> Int32:
-    return cute.arch.popc(~mask & mask - 1)
 
 
 @cute.jit

@@ -10,6 +10,7 @@ import cutlass.cute as cute
 from cutlass import Int32, const_expr, range_constexpr
 
 from cute_kernels.indexing import ceil_div, round_up
+from cute_kernels.lanes import running
 from cute_kernels.movement.index import Index
 from cute_kernels.movement.scratch import Scratch, start
 from cute_kernels.runtime.device import Device
@@ -71,13 +72,11 @@ def count_digits(step: Pass) -> None:
 @cute.jit
 def _sum_below(value: Int32) -> Int32:
     """The sum of `value` over the block's earlier threads."""
-    lane, warp, running = threads.lane_index(), cute.arch.thread_idx()[0] >> 5, value
-    for level in range_constexpr(5):
-        running += threads.shuffle(running, lane - (1 << level) & 31) * Int32(lane >= 1 << level)
-    if lane == 31:
-        (_table(_WARPS) + warp).store(running)
+    warp, in_warp = cute.arch.thread_idx()[0] >> 5, running(value)
+    if threads.lane_index() == 31:
+        (_table(_WARPS) + warp).store(in_warp)
     threads.sync()
-    return running - value + sum((_table(_WARPS) + i).load() * Int32(i < warp) for i in range(_WARPS - 1))
+    return in_warp - value + sum((_table(_WARPS) + i).load() * Int32(i < warp) for i in range(_WARPS - 1))
 
 
 @cute.jit
