@@ -49,6 +49,10 @@ class Scale:
         line = cutlass.min(row >> (self.height.bit_length() - 1), self.lines - 1)
         return offset((*batch[: len(self.strides) - 2], line), self.strides[:-1])
 
+    def valid_bytes(self, line: Int64) -> Int32 | None:
+        """How much of each of a line's scales a copy reads, if it is not all. The rest is zeros."""
+        return None
+
     def at(self, line: Int64, block: Int32) -> cute.Pointer:
         return self.start + line + Int64(cutlass.min(block, self.last_block)) * self.strides[-1]
 

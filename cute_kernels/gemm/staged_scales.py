@@ -115,8 +115,6 @@ class ScaleCopies:
             for i, line in enumerate(self.lines[side]):
                 left = of.counts[side] - i * gap
                 for span in range(of.spans):
-                    target, source = (
-                        of.slot(stage, side, span, self.thread + i * gap),
-                        scale.at(line, step * of.spans + span),
-                    )
-                    cp_async.copy(target, source, 4, l2_fetch=128, when=self.thread < left if left < gap else None)
+                    target = of.slot(stage, side, span, self.thread + i * gap)
+                    source, wanted = scale.at(line, step * of.spans + span), self.thread < left if left < gap else None
+                    cp_async.copy(target, source, 4, valid=scale.valid_bytes(line), l2_fetch=128, when=wanted)

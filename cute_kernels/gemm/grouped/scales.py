@@ -12,7 +12,7 @@ from cute_kernels.movement.index import Index
 
 @dataclass(frozen=True)
 class GatheredScale(Scale):
-    """Those of the rows that `index` names. A row of zeros takes the first row's."""
+    """Those of the rows that `index` names. A row of zeros has the line -1, which is not read."""
 
     index: Index
 
@@ -22,7 +22,10 @@ class GatheredScale(Scale):
 
     def line(self, row: Int32, batch: tuple[Int32, ...]) -> Int64:
         named = self.index.row(row)
-        return Scale.line(self, Int32(cutlass.select_(named < self.index.limit, named, 0)), batch)
+        return Int64(cutlass.select_(named < self.index.limit, Scale.line(self, named, batch), Int64(-1)))
+
+    def valid_bytes(self, line: Int64) -> Int32:
+        return 4 * Int32(line >= 0)
 
 
 @dataclass(frozen=True)

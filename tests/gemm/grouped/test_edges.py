@@ -20,6 +20,14 @@ def test_empty_and_small_groups(backend, kind, sizes, spare):
     kind(sizes, 24, 16, spare=spare).check(backend.device)
 
 
+def test_an_invalid_index_takes_no_other_rows_scale(backend):
+    a, b = (torch.ones(shape, device=backend.device).to(E4M3) for shape in ((3, 16), (1, 8, 16)))
+    index, offsets = (torch.tensor(values, device=backend.device) for values in ([-1, 2, 3], [3]))
+    scale = torch.tensor([[torch.nan], [torch.inf], [2]], device=backend.device)
+    result = ck.grouped_gemm(a, b.mT, offsets, index=index, scale_a=scale, scale_b=scale[2])
+    assert result.tolist() == [[0] * 8, [64] * 8, [0] * 8]
+
+
 @both_kinds
 @pytest.mark.parametrize("offsets", [(30, 10, 20, 35), (-5, 7, 2**31 - 1, 3), (-(2**31), -1, -1, -1)])
 def test_bad_offsets_are_clamped(backend, kind, offsets):
