@@ -1,6 +1,5 @@
 """The groups' bounds, which each block reads once into a table in its shared memory."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import cutlass
@@ -8,6 +7,7 @@ import cutlass.cute as cute
 from cutlass import Int32, Int64
 
 from cute_kernels.indexing import Divisor, ceil_div, round_up
+from cute_kernels.lanes import from_below, running
 from cute_kernels.runtime.arguments import Address
 from primitives import View, grid, smem, threads
 
@@ -73,14 +73,14 @@ class Groups:
                 end = cutlass.max(end, offsets[i])
                 self._entry(cutlass.min(batch + i + 1, last)).store(end)
 
-        start, strips = _before(end, cutlass.max), Int32(0)
+        start, strips = from_below(running(end, cutlass.max), 1), Int32(0)
         for group in cutlass.range(first + 1, last + 1, unroll=1):
             end = cutlass.max(start, self.rows_before(group))
             start, strips = end, strips + self.strips_of(end - start)
             self._entry(group).store(end)
             (self._entry(group) + 1).store(strips)
 
-        earlier = _before(strips, Int32.__add__)
+        earlier = from_below(running(strips), 1)
         for group in cutlass.range(first + 1, last + 1, unroll=1):
             (self._entry(group) + 1).store(self.strips_before(group) + earlier)
         if threads.lane_index() < 2:
@@ -99,15 +99,3 @@ class Groups:
             group += half * Int32(self.strips_before(group + half) <= strip)
             size -= half
         return group
-
-
-def _before(value: Int32, combine: Callable[[Int32, Int32], Int32]) -> Int32:
-    """`value` combined over the earlier lanes, of which 0 is the neutral element."""
-    lane = threads.lane_index()
-
-    def from_below(x: Int32, distance: int) -> Int32:
-        return threads.shuffle(x, lane - distance & 31) * Int32(lane >= distance)
-
-    for level in range(5):
-        value = Int32(combine(value, from_below(value, 1 << level)))
-    return from_below(value, 1)
