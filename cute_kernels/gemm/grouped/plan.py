@@ -102,7 +102,9 @@ class GroupedPlanner(Planner):
 
 def _gathered(problem: Problem, source: View, index: View) -> Problem:
     rows = Index.of(index, source.shape[0])
-    scales = problem.scales and (GatheredScale.through(problem.scales[0], rows), problem.scales[1])
+    scales = problem.scales
+    if scales is not None and scales[0].lines > 1:
+        scales = GatheredScale.through(scales[0], rows), scales[1]
     return replace(problem, make_a=partial(GatheredRows.of, source=source, index=rows), scales=scales)
 
 

@@ -28,6 +28,16 @@ def test_an_invalid_index_takes_no_other_rows_scale(backend):
     assert result.tolist() == [[0] * 8, [64] * 8, [0] * 8]
 
 
+@pytest.mark.parametrize("k", [16, 144])
+@pytest.mark.parametrize("activation", [None, "swiglu"])
+def test_a_scale_that_all_rows_share_survives_an_invalid_first_index(backend, activation, k):
+    a, b = (torch.ones(shape, device=backend.device).to(E4M3) for shape in ((1, k), (1, 16, k)))
+    index, offsets = (torch.tensor(values, device=backend.device) for values in ([-1, 0], [2]))
+    scales = {"scale_a": torch.full((1, 1 + k // 128), 2.0, device=backend.device), "scale_b": index[:1] + 2.0}
+    result = ck.grouped_gemm(a, b.mT, offsets, index=index, activation=activation, out_dtype=FP32, **scales)
+    assert result[:, 0].tolist() == [0, (2 * k) ** (2 if activation else 1)]
+
+
 @both_kinds
 @pytest.mark.parametrize("offsets", [(30, 10, 20, 35), (-5, 7, 2**31 - 1, 3), (-(2**31), -1, -1, -1)])
 def test_bad_offsets_are_clamped(backend, kind, offsets):
