@@ -104,13 +104,16 @@ def test_a_full_or_read_only_directory(backend, folder, monkeypatch, code):
 
 def test_eight_processes_share_an_empty_cache(backend, folder):
     where = "ck.simulate('sm_90a')" if backend.simulated else "torch.device('cuda')"
-    # Two interpreters, whose hashes differ, each fork into four after their imports.
+    # Interpreters differ in their hashes. Forks save their imports, but cannot use CUDA.
+    forks = 4 if backend.simulated else 1
     code = f"""
 import os, torch, cute_kernels as ck
-os.fork(), os.fork()
+if {forks > 1}: os.fork(), os.fork()
 with {where}: os.write(1, b"%g\\n" % ck.gemm(*torch.ones(2, 8, 8).half()).sum().item())
 """
-    assert [output(process) for process in [python(code) for _ in range(2)]] == ["512\n" * 4] * 2
+    assert [output(process) for process in [python(code) for _ in range(8 // forks)]] == ["512\n" * forks] * (
+        8 // forks
+    )
     assert len(list(folder.iterdir())) == (1 if backend.simulated else 2)
 
 
