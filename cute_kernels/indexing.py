@@ -18,6 +18,11 @@ def pick(condition: Boolean, yes: Int32 | int, no: Int32 | int) -> Int32:
     return Int32(select_(condition, Int32(yes), Int32(no)))
 
 
+def next_power_of_two(n: int) -> int:
+    """The least that is `n` or more, for a positive `n`."""
+    return 1 << (n - 1).bit_length()
+
+
 @dataclass(frozen=True)
 class Divisor:
     """A kernel argument that divides any Int32 from 0 to 2**31 - 1 exactly."""

@@ -39,9 +39,10 @@ def check(
     if out is not None:
         checks.check_tensor("out", out, (out_dtype,) if out_dtype else types)
     dtype = out_dtype or (types[0] if out is None else out.dtype)
+    for name, tensor in (("bias", bias), ("residual", residual)):
+        if tensor is not None:
+            checks.check_tensor(name, tensor, FLOATS)
     for name, value in (("bias", bias), ("residual", residual), ("activation", activation)):
-        if value is not None and name != "activation":
-            checks.check_tensor(name, value, FLOATS)
         if value is not None and dtype == torch.int32:
             raise ValueError(f"{name} is given and the result is torch.int32; leave it out, or pass a float out_dtype")
     check_name(activation, gated=True)

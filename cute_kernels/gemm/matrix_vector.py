@@ -9,7 +9,7 @@ from cutlass import Constexpr, Float32, Int32, Int64
 
 from cute_kernels.gemm.elements import Elements
 from cute_kernels.gemm.problem import Problem, is_row_major, moves_in_runs, transposed
-from cute_kernels.indexing import Divisor, ceil_div, offset, unravel
+from cute_kernels.indexing import Divisor, ceil_div, next_power_of_two, offset, unravel
 from cute_kernels.runtime.arguments import Address
 from cute_kernels.runtime.device import Device
 from cute_kernels.runtime.launch import Launch
@@ -137,14 +137,10 @@ def launch(problem: Problem, device: Device) -> Launch | None:
 def _lanes_along_k(rows: int, k: int, count: int, width: int, sm_count: int) -> int:
     """A warp, or more if the rows are too few to keep the GPU busy, but no more than a row has pairs of runs."""
     wanted = max(32, sm_count * _BUSY_THREADS // (rows * count))
-    return _power_of_two(min(wanted, ceil_div(k, 2 * width), _threads(True)))
+    return next_power_of_two(min(wanted, ceil_div(k, 2 * width), _threads(True)) + 1) // 2
 
 
 def _lanes_along_rows(rows: int, k: int, count: int, width: int, sm_count: int) -> int:
     """At least a sector, and enough that the blocks make one wave and that each thread has some of K."""
     wanted = max(8 // width, ceil_div(count * rows, sm_count * width), _threads(False) // k)
-    return _power_of_two(2 * min(wanted, ceil_div(rows, width), _threads(False)) - 1)
-
-
-def _power_of_two(limit: int) -> int:
-    return 1 << limit.bit_length() - 1
+    return next_power_of_two(min(wanted, ceil_div(rows, width), _threads(False)))

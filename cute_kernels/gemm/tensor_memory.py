@@ -12,6 +12,7 @@ from cutlass import Constexpr, Float32, Int32, Numeric
 from cute_kernels.gemm.config import MAX_STAGES
 from cute_kernels.gemm.epilogue import ROWS, Subtile
 from cute_kernels.gemm.shared_memory import BARRIER_BYTES
+from cute_kernels.indexing import next_power_of_two
 from primitives import cluster, smem, tcgen05, threads, tmem
 from primitives.ring import Cursor, Ring
 
@@ -38,7 +39,7 @@ class Allocation:
 
     @property
     def _size(self) -> int:
-        return max(32, 1 << (self.columns - 1).bit_length())
+        return max(32, next_power_of_two(self.columns))
 
     def _sync(self) -> None:
         threads.sync_warp()

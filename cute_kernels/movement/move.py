@@ -8,6 +8,7 @@ from typing import NamedTuple
 import cutlass.cute as cute
 from cutlass import AddressSpace, Int8, Int16, Int32, Int64, Numeric
 
+from cute_kernels.indexing import next_power_of_two
 from cute_kernels.runtime.arguments import Address
 from cute_kernels.runtime.device import Device
 from primitives import View, cache
@@ -88,7 +89,7 @@ class Move:
             return
         dim, axis = max(enumerate(self.axes), key=lambda item: item[1].size)
         # A cut at a power of two keeps the alignment.
-        cut = 1 << (axis.size - 1).bit_length() - 1
+        cut = next_power_of_two(axis.size) // 2
         for start, size in ((0, cut), (cut, axis.size - cut)):
             yield from replace(
                 self,

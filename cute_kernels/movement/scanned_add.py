@@ -8,7 +8,7 @@ import cutlass
 import cutlass.cute as cute
 from cutlass import Constexpr, Float32, Int32, range_constexpr
 
-from cute_kernels.indexing import Divisor, ceil_div
+from cute_kernels.indexing import Divisor, ceil_div, next_power_of_two
 from cute_kernels.movement.index import Index
 from cute_kernels.movement.rows import Rows, Run, total
 from cute_kernels.runtime.device import Device
@@ -56,7 +56,7 @@ def add_scanned(rows: Rows, index: Index, groups: Divisor, warps: Constexpr[int]
 
 
 def warp_count(length: int) -> int:
-    return 1 << (ceil_div(length, _SHARE) - 1).bit_length()
+    return next_power_of_two(ceil_div(length, _SHARE))
 
 
 def launch(rows: Rows, index: Index, device: Device) -> Launch:
