@@ -11,13 +11,13 @@ from torch._prims_common import suggest_memory_format
 
 from cute_kernels.conv.geometry import Axis
 from cute_kernels.gemm.activation import check_name
+from cute_kernels.gemm.operand_types import FLOATS, HALVES
 from cute_kernels.gemm.shapes import MAX_SIZE
 from cute_kernels.runtime.checks import check_tensor
 from cute_kernels.runtime.plans import contiguous_strides
 
 Sizes: TypeAlias = int | Sequence[int]
 
-_TYPES = (torch.bfloat16, torch.float16)
 _MAX_SPAN = 2**30
 
 
@@ -60,7 +60,7 @@ def check(
     residual: Tensor | None,
 ) -> Result:
     """Refuse what a convolution over `rank` axes does not take."""
-    check_tensor("x", x, _TYPES)
+    check_tensor("x", x, HALVES)
     check_tensor("weight", weight, (x.dtype,))
     _check_operands(rank, x, weight)
     check_name(activation)
@@ -68,7 +68,7 @@ def check(
     shape = (*x.shape[: -rank - 1], weight.shape[0], *(axis.outputs for axis in axes))
     for name, tensor, expected in (("bias", bias, (weight.shape[0],)), ("residual", residual, shape)):
         if tensor is not None:
-            check_tensor(name, tensor, (*_TYPES, torch.float32))
+            check_tensor(name, tensor, FLOATS)
             if tensor.shape != expected:
                 raise ValueError(f"{name} has shape {tuple(tensor.shape)}; pass a tensor of shape {expected}")
     if not _has_channels_last(rank, x, weight):

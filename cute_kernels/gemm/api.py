@@ -12,6 +12,7 @@ from cute_kernels.gemm import eager, operators
 from cute_kernels.gemm.activation import check_name
 from cute_kernels.gemm.call import check
 from cute_kernels.gemm.config import GemmConfig
+from cute_kernels.gemm.operand_types import FLOATS
 from cute_kernels.gemm.traced import Function, is_traced
 from cute_kernels.gemm.user_function import text_of
 from cute_kernels.runtime import checks
@@ -107,7 +108,7 @@ def _is_distributed(tensor: object) -> bool:
 
 
 def _autocast_type(operand: Tensor) -> torch.dtype | None:
-    if not isinstance(operand, Tensor) or operand.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+    if not isinstance(operand, Tensor) or operand.dtype not in FLOATS:
         return None
     if operand.layout != torch.strided or operand.is_nested:
         return None  # The checks of the call refuse it by name.
