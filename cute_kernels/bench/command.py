@@ -18,6 +18,7 @@ from cute_kernels.bench import (
     movement_cases,
     report,
     runner,
+    sizes,
     typed_cases,
 )
 from cute_kernels.bench.case import Case
@@ -30,10 +31,13 @@ _SLOW_PEERS = ("quack-tuned",)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("filter", nargs="?", default="", help="only cases whose name holds this text, or host, or sim")
-    parser.add_argument("--random", type=int, metavar="N", help="N random cases of each kind, not the standard ones")
+    others = parser.add_mutually_exclusive_group()
+    others.add_argument("--random", type=int, metavar="N", help="N random cases of each kind, not the standard ones")
+    others.add_argument("--size", choices=sizes.SIZES, help="every op at this size, not the standard cases")
     parser.add_argument("--seed", type=int, default=0, metavar="S", help="the seed of the random cases")
     parser.add_argument("--peers", nargs="*", choices=_PEERS + _SLOW_PEERS, help="by default torch alone with --random")
     parser.add_argument("--through", choices=("graph", "eager", "compile"), default="graph", help="how to call")
+    parser.add_argument("--memory", action="store_true", help="also print a table of peak memory")
     parser.add_argument("--json", action="store_true", help="print JSON and not a table")
 
 
@@ -53,12 +57,15 @@ def run(options: argparse.Namespace) -> None:
         print(json.dumps(result, indent=1))
     else:
         print(", ".join(f"{name}: {value}" for name, value in setting.items()), report.table(rows), sep="\n\n")
+        if options.memory:
+            print("", report.memory_table(rows), sep="\n")
 
 
 def _cases(options: argparse.Namespace) -> list[Case]:
     cases: list[Case] = []
     for family in _FAMILIES:
         cases += family.STANDARD if options.random is None else family.random_cases(options.random, options.seed)
+    cases = cases if options.size is None else sizes.cases(options.size)
     chosen = [case for case in cases if options.filter in case.name]
     if not chosen:
         kinds = ", ".join(dict.fromkeys(case.name.split()[0] for case in cases))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import geometric_mean
 
-from cute_kernels.bench.runner import Row
+from cute_kernels.bench.runner import OURS, Row
 
 
 def markdown(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
@@ -14,6 +14,16 @@ def markdown(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
         "| " + " | ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) + " |"
         for line in (header, rule, *lines)
     )
+
+
+def memory_table(rows: Sequence[Row]) -> str:
+    """Each contender's peak megabytes in one call."""
+    names = list(dict.fromkeys([OURS, *(name for row in rows for name in row.peak_bytes)]))
+    lines = [
+        [row.name, *(f"{row.peak_bytes[name] / 1e6:.2f}" if name in row.peak_bytes else "" for name in names)]
+        for row in rows
+    ]
+    return markdown(["Peak memory, MB", *names], lines)
 
 
 def table(rows: Sequence[Row]) -> str:

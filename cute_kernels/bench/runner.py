@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ OURS = "ours"
 
 @dataclass(frozen=True)
 class Row:
-    """One case's microseconds per call, and the operations and bytes that its floor counts."""
+    """One case's microseconds per call, the operations and bytes that its floor counts, and each call's memory."""
 
     name: str
     ours: float
@@ -25,6 +25,7 @@ class Row:
     floor: float | None
     flops: int = 0
     nbytes: int = 0
+    peak_bytes: dict[str, int] = field(default_factory=dict)
 
 
 def progress(text: str) -> None:
@@ -68,7 +69,8 @@ def _measure(case: Case, peers: Sequence[str], interface: str) -> Row:
         except Exception as error:
             progress(f"  {name} is left out: {type(error).__name__}: {str(error)[:200]}")
     times = timing.compare(contenders, sets, h100_floor(case), graphs=interface == "graph")
-    return Row(case.name, times.pop(OURS), times, floor(case), case.flops, case.nbytes)
+    peaks = {name: timing.peak_bytes(function, sets[0]) for name, function in contenders.items()}
+    return Row(case.name, times.pop(OURS), times, floor(case), case.flops, case.nbytes, peaks)
 
 
 def _through(interface: str, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -89,6 +89,14 @@ def compare(
     return {name: statistics.median(values[1:]) for name, values in times.items()}
 
 
+def peak_bytes(function: Callable[..., Any], inputs: Inputs) -> int:
+    """The most that one call holds of torch's allocator, its result included."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    function(*inputs)
+    return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before)
+
+
 def host_microseconds(contenders: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
     """Each contender's median wall time per call, in bursts of 200 calls."""
     times: dict[str, list[float]] = {name: [] for name in contenders}

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from cute_kernels.__main__ import main
-from cute_kernels.bench import gemm_cases, report
+from cute_kernels.bench import gemm_cases, report, sizes
+from cute_kernels.bench.case import h100_floor
 from cute_kernels.bench.runner import Row
 
 
@@ -40,6 +41,7 @@ def test_bench_explains_that_it_needs_a_gpu(command, monkeypatch):
 def test_bench_prints_json(command, interface):
     result = json.loads(command("bench", "gemm 1024x1024x1024", "--peers", "torch", "--through", interface, "--json"))
     assert [(row["name"], list(row["peers"])) for row in result["rows"]] == [("gemm 1024x1024x1024", ["torch"])]
+    assert result["rows"][0]["peak_bytes"]["ours"] == 2 * 1024 * 1024
 
 
 @pytest.mark.parametrize("ours", [True, False])
@@ -65,3 +67,18 @@ def test_the_table_gives_ratios_and_their_summary():
         ["geometric mean", "", "2.00×", "0.50×", ""],
         ["worst", "", "1.00×", "0.50×", ""],
     ]
+
+
+def test_the_memory_table_leaves_a_gap_for_a_missing_peer():
+    rows = [Row("x", 1, {}, 1, peak_bytes={"ours": 10**6, "torch": 25 * 10**5}), Row("y", 1, {}, 1, 0, 0, {"ours": 0})]
+    lines = report.memory_table(rows).splitlines()[2:]
+    assert [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines] == [
+        ["x", "1.00", "2.50"],
+        ["y", "0.00", ""],
+    ]
+
+
+def test_large_cases_have_ten_times_the_usual_work():
+    for tiny, usual, large in zip(*map(sizes.cases, sizes.SIZES), strict=True):
+        assert h100_floor(tiny) < 1
+        assert 9 < h100_floor(large) / h100_floor(usual) < 11
