@@ -9,7 +9,7 @@ import cutlass.cute as cute
 from cute_kernels.gemm import traced
 
 # A minimax fit of the base-2 logarithm of the normal distribution's tail, highest power first. It falls all the way.
-_TAIL_TERMS = (-1e-6, 3.52814735e-5, -7.30894682e-4, 7.88737034e-3, -5.30710236e-2, -0.459029513, -1.15112284, -1.0)
+_TAIL_TERMS = (-5.18868852e-4, 7.38725066e-3, -5.25380969e-2, -0.459276646, -1.15108311, -1.00000083)
 
 
 def _relu(x: cute.TensorSSA) -> cute.TensorSSA:
@@ -25,7 +25,7 @@ def _exp(x: cute.TensorSSA, scale: float) -> cute.TensorSSA:
 
 
 def _normal_cdf(x: cute.TensorSSA) -> cute.TensorSSA:
-    """Within 3e-7, with one exponential and no branch."""
+    """Within 4e-7, with one exponential and no branch."""
     t = cute.math.absf(x)
     tail = cute.math.exp2(functools.reduce(lambda rest, term: rest * t + term, _TAIL_TERMS), fastmath=True)
     return cute.where(x < 0, tail, 1 - tail)
