@@ -13,7 +13,7 @@ from cutlass import Constexpr, Int32
 from cute_kernels.conv.geometry import Axis, Convolution, merged
 from cute_kernels.gemm.operand import SPAN, SPAN_BYTES, Operand, Panel, k_major_tile
 from cute_kernels.gemm.pieces import Credit
-from cute_kernels.indexing import Divisor, round_up, unravel
+from cute_kernels.indexing import Divisor, pick, round_up, unravel
 from cute_kernels.runtime.arguments import AnyWalk
 from primitives import View, tensor_map, tma
 from primitives.cluster import Remote
@@ -46,6 +46,28 @@ def _spans(step: Int32, rows: int, depth: int) -> list[tuple[int, Int32]]:
 
 
 @dataclass(frozen=True)
+class Order:
+    """The taps of each span of channels follow each other `hop` apart, round and round.
+
+    With a stride, several of the first taps would each bring new pixels from memory, which would then idle for the
+    others. Taking the even taps first spreads those out.
+    """
+
+    taps: Divisor
+    hop: Int32
+
+    @staticmethod
+    def of(conv: Convolution) -> "Order":
+        return Order(Divisor.of(conv.taps), 2 if conv.axes[-1].stride > 1 and conv.taps % 2 else 1)
+
+    def at(self, span: Int32) -> tuple[Int32, Int32]:
+        """Which 64 channels a span of K has, and which tap."""
+        block, turn = self.taps.divmod(span)
+        tap = turn * self.hop
+        return block, pick(tap < self.taps.value, tap, tap - self.taps.value)
+
+
+@dataclass(frozen=True)
 class Pixels:
     """A row for each pixel of the output, with `batch_rows` in each matrix of the batch. Axes are outermost first."""
 
@@ -54,7 +76,8 @@ class Pixels:
     outputs: tuple[Divisor, ...]
     strides: tuple[Int32, ...]
     before: tuple[Int32, ...]
-    taps: tuple[Divisor, ...]
+    order: Order
+    inner_taps: tuple[Divisor, ...]
     dilations: tuple[Int32, ...]
     rows: Constexpr[int]
     depth: Constexpr[int]
@@ -64,8 +87,9 @@ class Pixels:
         lower, upper = zip(*(_corners(axis) for axis in conv.axes[::-1]), strict=True)
         _, taps, strides, dilations, before, _ = zip(*conv.axes, strict=True)
         map = tensor_map.im2col(conv.x, SPAN, rows, lower=lower, upper=upper, steps=strides[::-1], swizzle=SPAN_BYTES)
-        outputs, counts = (tuple(Divisor.of(size) for size in sizes) for sizes in (conv.out.shape[1:-1], taps))
-        return Pixels(AnyWalk(map), view.shape[-2], outputs, strides, before, counts, dilations, rows, depth)  # type: ignore[arg-type]
+        outputs, counts = (tuple(Divisor.of(size) for size in sizes) for sizes in (conv.out.shape[1:-1], taps[1:]))
+        walk = outputs, strides, before, Order.of(conv), counts, dilations
+        return Pixels(AnyWalk(map), view.shape[-2], *walk, rows, depth)  # type: ignore[arg-type]
 
     @property
     def maps(self) -> tuple[TensorMap | None, ...]:
@@ -97,8 +121,9 @@ class PixelLoads:
 
     def _boxes(self, step: Int32) -> Iterator[tuple[int, tuple[Int32, ...], list[Int32]]]:
         for offset, span in _spans(step, self.pixels.rows, self.pixels.depth):
-            block, *tap = unravel(span, self.pixels.taps)
-            moves = [at * dilation for at, dilation in zip(tap, self.pixels.dilations, strict=True)]
+            block, tap = self.pixels.order.at(span)
+            place = unravel(tap, self.pixels.inner_taps)
+            moves = [at * dilation for at, dilation in zip(place, self.pixels.dilations, strict=True)]
             yield offset, (block * SPAN, *self.start), moves[::-1]
 
     def load(self, stage: cute.Pointer, step: Int32, barrier: Credit, mask: Int32 | None = None) -> None:
@@ -116,14 +141,14 @@ class Filters:
     """A row for each filter. `span` loads one span of a batch of matrices, one for each tap."""
 
     span: Operand
-    taps: Divisor
+    order: Order
     depth: Constexpr[int]
 
     @staticmethod
     def of(conv: Convolution, view: View, rows: int, depth: int) -> "Filters":
         weight = merged(conv.weight, 1, -1)
         assert weight is not None
-        return Filters(Operand.of(weight.permute(1, 0, 2), rows, SPAN), Divisor.of(conv.taps), depth)
+        return Filters(Operand.of(weight.permute(1, 0, 2), rows, SPAN), Order.of(conv), depth)
 
     @property
     def rows(self) -> int:
@@ -155,7 +180,7 @@ class FilterLoads:
 
     def _panels(self, step: Int32) -> Iterator[tuple[int, Panel, Int32]]:
         for offset, span in _spans(step, self.filters.rows, self.filters.depth):
-            block, tap = self.filters.taps.divmod(span)
+            block, tap = self.filters.order.at(span)
             yield offset, replace(self.first_tap, outer=(tap,)), block
 
     def load(self, stage: cute.Pointer, step: Int32, barrier: Credit, mask: Int32 | None = None) -> None:
