@@ -4,6 +4,8 @@ import functools
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from cute_kernels.gemm import architectures, cost, gated, rules
 from cute_kernels.gemm.arithmetic import Arithmetic
 from cute_kernels.gemm.config import GemmConfig, Tiling
@@ -54,6 +56,8 @@ _SHORT_SUM = 192
 _SHORT_STRIP = 128
 # Few groups are larger than this many times the mean.
 _LARGE_GROUP = 1.4
+# The tiles of a choice must suit groups of nearly one size, and groups from none to twice the mean.
+_UNEVENNESS = (0.1, 0.6)
 
 
 def fuses_gates(problem: Problem, tiling: Tiling) -> bool:
@@ -77,7 +81,7 @@ def for_rows(problem: Problem, device: Device, *, gathered: bool) -> GemmConfig:
     options = {"gathered": gathered, "activated": bool(problem.activation), "promoted": Arithmetic.of(problem).waits}
     work = Workload(count, rows, n, k * problem.a.itemsize / 2, problem.out.itemsize >> problem.gated, **options)
     menu = menu_for(work, device.sm_count)
-    times = menu.microseconds(work, Constants())
+    times = np.mean([menu.microseconds(replace(work, unevenness=each), Constants()) for each in _UNEVENNESS], 0)
     if problem.gated:
         times += [0 if fuses_gates(problem, entry.tiling) else cost.gate_time(rows * n) for entry in menu.entries]
     return menu.entries[int(times.argmin())]
