@@ -7,7 +7,9 @@ import cutlass.cute as cute
 from cutlass import Boolean, Int32, Int64, Uint32, Uint64
 
 from cute_kernels.runtime.arguments import Address
-from primitives import View
+from primitives import View, memory
+
+_LINE_NUMBERS = 4
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,19 @@ class Index:
     def of(view: View, limit: int) -> "Index":
         return Index(Address(view, view.itemsize), view.strides[0], view.shape[0], limit)
 
+    def _at(self, position: Int32) -> cute.Pointer:
+        return self.start + Int64(cutlass.min(position, self.length - 1)) * self.stride
+
+    @cute.jit
+    def prefetch(self, thread: Int32) -> None:
+        """Start fetching it into L2, with one of each `_LINE_NUMBERS` numbers for each thread."""
+        if thread * _LINE_NUMBERS < self.length:
+            memory.prefetch(self._at(thread * _LINE_NUMBERS))
+
     def number(self, position: Int32) -> Uint32 | Uint64:
         """The number at a position, or the last one if the position is past the end."""
         unsigned = Uint64 if self.start.dtype.width == 64 else Uint32
-        return unsigned((self.start + Int64(cutlass.min(position, self.length - 1)) * self.stride).load())
+        return unsigned(self._at(position).load())
 
     def is_valid(self, position: Int32, number: Uint32 | Uint64) -> Boolean:
         return (position < self.length) & (number < type(number)(self.limit))

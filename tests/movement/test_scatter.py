@@ -25,7 +25,7 @@ WAYS = {
     "atomic": (FP32, "add_atomically"),
     "pooled": (BF16, "empty_pool"),
     "owned": (BF16, "empty_pool"),
-    "sparing": (BF16, "add_owners"),
+    "sparing": (BF16, "add_marked"),
     "binned": (BF16, "add_binned"),
     "scanned": (BF16, "add_scanned"),
     "sorted": (BF16, "add_groups"),
