@@ -33,6 +33,15 @@ def shuffle(value: Word, lane: Int) -> Word:
     return kind(asm("shfl.sync.idx.b32 $d, $v, $lane, 31, -1;", d=Out(kind), v=value, lane=int32(lane))[0])
 
 
+@primitive(SM75)
+def settled(value: Word) -> Word:
+    """The same 32-bit value, kept in a register. The whole warp calls it.
+
+    The assembler otherwise derives a value from the thread's indices again wherever it is used, which stalls a loop.
+    """
+    return shuffle(value, lane_index())
+
+
 @primitive(SM90)
 def elect() -> Boolean:
     """`elect.sync` (sm_90+): true in one lane, the same one every time. The whole warp calls it."""

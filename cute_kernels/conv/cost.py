@@ -132,12 +132,14 @@ def _best(conv: Convolution, problem: Problem, method: Method, sm_count: int) ->
 
 def _gathering(conv: Convolution, shape: Shape, configs: Configs, splits: Array) -> Array:
     """The copiers' time. They cannot share pixels, and are held up by waiting for more than one other block."""
-    waves = np.ceil(configs.blocks(shape) * splits / configs.capacity)
-    spans = np.ceil(shape.k / (configs.depth * configs.cluster_split * splits)) * configs.depth / SPAN
+    whole_waves, last_blocks = configs.waves(shape)
+    waves = np.stack([whole_waves, np.ceil(last_blocks * splits / configs.capacity)])
+    slices = configs.cluster_split * np.stack([np.ones_like(splits), splits])
+    spans = np.ceil(shape.k / (configs.depth * slices)) * configs.depth / SPAN
     # With few channels, neighbouring taps fill each other's sectors.
     row = _SPLIT_SECTOR_ROW if shape.a_alignment < _SECTOR_BYTES and 2 * conv.channels > SPAN else _GATHERED_ROW
     # Finding a tile's pixels takes about as long as copying one span of them.
-    time = _START + waves * (spans + 1) * configs.rows * row
+    time = _START + (waves * (spans + 1)).sum(0) * configs.rows * row
     return np.where((configs.across > 1) | (configs.down > 2), np.inf, time)
 
 

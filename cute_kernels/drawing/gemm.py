@@ -33,7 +33,7 @@ def draw(config: GemmConfig, sizes: tuple[int, ...], sm_count: int) -> Picture:
         f"{sum(name == 'a' for name, *_ in memory)} stages of 16-bit operands",
         f"{tiling.accumulators} sums a thread" + " in tensor memory" * tiling.schedule.startswith("tmem"),
         *[f"K in {config.cluster_split} slices within a cluster"] * (config.cluster_split > 1),
-        *[f"K in {config.global_split} slices that a second kernel sums"] * (config.global_split > 1),
+        *[f"the last wave's K in {config.global_split} slices that a second kernel sums"] * (config.global_split > 1),
     ]
     title = f"{tiling.rows}×{tiling.cols}×{tiling.depth} tiles, {tiling.schedule}{', swapped' * tiling.swap}"
     canvas = Canvas(title, "; ".join(facts) + ".")
@@ -121,7 +121,10 @@ def _paint_order(
     canvas: Canvas, left: float, top: float, config: GemmConfig, sizes: tuple[int, int, int], sm_count: int
 ) -> None:
     scheduler, tiling = preview.scheduler_of(config, sizes, sm_count), config.tiling
-    units, clusters = scheduler.units // config.global_split, scheduler.clusters
+    units, clusters = (
+        scheduler.whole_units + (scheduler.units - scheduler.whole_units) // config.global_split,
+        scheduler.clusters,
+    )
     height, width = tiling.rows * config.multicast[0], tiling.cols * config.multicast[1]
     places = [(row // height, col // width) for row, col in preview.unit_corners(scheduler, min(units, _UNITS))]
     if tiling.swap:

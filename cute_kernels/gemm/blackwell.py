@@ -180,7 +180,8 @@ def _promote(
     for span in range(pipeline.spans):
         factors = None
         if scales is not None:
-            factors = scales.tile.factors(scales.read(pipeline.scales_in(cursor.stage), span, first_row(warp)))
+            products = scales.read(pipeline.scales_in(cursor.stage), span, first_row(warp), threads.lane_index())
+            factors = scales.tile.factors(products)
         lanes = accumulators.wait_full(memory, turn, warp)
         for piece in subtiles(64, accumulators.cols, 2):
             promote(piece.of(acc), lanes.read(piece), factors and factors[piece.start :][: piece.width // 2])

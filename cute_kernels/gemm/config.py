@@ -118,9 +118,10 @@ class GemmConfig(Drawable):
 
     `multicast` is the shape of a cluster in tiles (along rows, along columns); its blocks share their loads. K is cut
     into `cluster_split` × `global_split` slices, or as many as it has stages: the first are summed through the
-    cluster's shared memory, the second by another kernel. `stages` is lowered to what fits. Tiles are visited in bands
-    of `band` clusters along the rows. Each block asks for about `prefetch` bytes of its first loads to be brought into
-    L2 while the previous kernel is still running. With `evict_output`, the output is the first to leave L2.
+    cluster's shared memory, the second by another kernel, and only for the tiles of the last wave. `stages` is lowered
+    to what fits. Tiles are visited in bands of `band` clusters along the rows. Each block asks for about `prefetch`
+    bytes of its first loads to be brought into L2 while the previous kernel is still running. With `evict_output`, the
+    output is the first to leave L2.
     """
 
     tiling: Tiling

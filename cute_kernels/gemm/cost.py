@@ -61,7 +61,7 @@ class Menu:
         """Each entry's estimated time, infinite if it does not apply, and its global split."""
         configs = self.configs
         steps = np.ceil(shape.k / configs.depth)
-        wanted = self.aims * configs.capacity // configs.blocks(shape)
+        wanted = self.aims * configs.capacity // configs.waves(shape)[1]
         splits = np.maximum(1, np.minimum(wanted, steps // configs.cluster_split))
         times = microseconds(shape, configs, splits, constants)
         # Where the model sees a tie, the smaller cluster is the safer choice: it leaves fewer SMs unused.
@@ -72,18 +72,19 @@ class Menu:
         """An entry with the settings that follow from simple rules."""
         entry = self.entries[index]
         tiling = entry.tiling
-        steps = ceil_div(math.ceil(shape.k), tiling.depth * entry.cluster_split * global_split)
-        waves = math.ceil(self.configs.blocks(shape)[index] * global_split / self.configs.capacity[index])
+        steps = ceil_div(math.ceil(shape.k), tiling.depth * entry.cluster_split)
+        whole_waves, last_blocks = (int(count[index]) for count in self.configs.waves(shape))
+        split_waves = math.ceil(last_blocks * global_split / self.configs.capacity[index])
         down, across = (min(16, tiles[index]) for tiles in self.configs.tiles(shape))
         shared_rows = tiling.rows / across + tiling.cols / down
         out_bytes = shape.batch * shape.m * shape.n * shape.out_itemsize
         return replace(
             entry,
             global_split=global_split,
-            stages=max(2, min(steps * waves, MAX_STAGES)),
+            stages=max(2, min(whole_waves * steps + split_waves * ceil_div(steps, global_split), MAX_STAGES)),
             band=max(1, BAND_ROWS // (tiling.rows * entry.multicast[0])),
             prefetch=min(_PREFETCH_BYTES, round(2 * _PREFETCH_DEPTH * shared_rows)),
-            evict_output=global_split == 1 and out_bytes > _L2_BYTES and shape.k < 512,
+            evict_output=out_bytes > _L2_BYTES and shape.k < 512,
         )
 
 

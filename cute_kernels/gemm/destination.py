@@ -26,7 +26,7 @@ class Destination:
     def write(self, work: Work, sums: Sums) -> None:
         """Store the warp's share of a tile, asking for one subtile at a time."""
         rows, cols = self.tiling.warpgroup_rows, self.tiling.warpgroup_cols
-        if self.global_sum.parts == 1:
+        if work.is_whole:
             corner = Corner(work.row + self.row, work.col + self.col, work.batch)
             self.epilogue.write(sums, rows, cols, corner, self.warp)
         else:

@@ -33,7 +33,7 @@ def quad_at(tiling: Tiling, row: Int32 | int, col: Int32 | int) -> Int32:
 
 @dataclass(frozen=True)
 class GlobalSum:
-    """The buffer for `parts` parts. With one part it is unused, and the tiles go straight to the output."""
+    """The buffer for `parts` parts of the tiles that are split. With one part there are none."""
 
     start: cute.Pointer
     parts: Int32
@@ -44,7 +44,7 @@ class GlobalSum:
 
     @staticmethod
     def nbytes(scheduler: Scheduler) -> int:
-        return 4 * scheduler.units * scheduler.sharers * math.prod(scheduler.tile)
+        return 4 * (scheduler.units - scheduler.whole_units) * scheduler.sharers * math.prod(scheduler.tile)
 
     def store(self, sums: cute.TensorSSA, subtile: Subtile, tiling: Tiling, slot: Int32, first_quad: Int32) -> None:
         """Write a subtile of the tile with this `Work.slot`. The warp's first subtile starts at `first_quad`."""
@@ -60,12 +60,12 @@ class GlobalSum:
 
 @cute.kernel
 def sum_parts(
-    scheduler: Scheduler, sums: GlobalSum, quads: tuple[Divisor, ...], part_quads: Int32, out: Elements
+    scheduler: Scheduler, first: Int32, sums: GlobalSum, quads: tuple[Divisor, ...], part_quads: Int32, out: Elements
 ) -> None:
-    """`quads` numbers those of a tile. From the slowest: the tile's place in its cluster, 16 rows, and 8 columns."""
+    """For the units from the `first` on. `quads` numbers those of a unit: by tile, by 16 rows, and by 8 columns."""
     lane, quad = threads.lane_index(), cute.arch.block_idx()[0] * 4 + threads.warp_index()
     unit, across, down, strip, group = unravel(quad, quads)
-    work = scheduler.work(unit, (down, across, Int32(0)))
+    work = scheduler.work(first + unit, (down, across, Int32(0)))
     row = work.row + strip * ROWS + (lane >> 2)
     col = work.col + group * 8 + (lane & 3) * 2
     grid.follow_previous()
@@ -88,10 +88,9 @@ def launch(problem: Problem, tiling: Tiling, scheduler: Scheduler, sums: GlobalS
     """Add up `sums`, with the epilogue, into the output. With no parts, this is the product for K = 0."""
     out, (height, width) = problem.out, scheduler.multicast
     sizes = (width, height, tiling.rows // ROWS, tiling.cols // 8)
-    quads = scheduler.units // max(sums.parts, 1) * math.prod(sizes)
+    first, units = (scheduler.whole_units, scheduler.split_units.value) if sums.parts else (0, scheduler.units)
+    quads = units * math.prod(sizes)
     if quads >= 2**31:
-        raise ValueError(
-            f"the output has shape {out.shape}; with K = 0 or a global split, keep it below 2**37 elements"
-        )
-    arguments = scheduler, sums, tuple(map(Divisor.of, sizes)), quads, Elements.of(problem)
+        raise ValueError(f"the output has shape {out.shape}; with K = 0, keep it below 2**37 elements")
+    arguments = scheduler, first, sums, tuple(map(Divisor.of, sizes)), quads, Elements.of(problem)
     return Launch(sum_parts, *arguments, grid=quads // 4, block=128, dependent=True)

@@ -1,19 +1,21 @@
 """The warps of the Hopper kernel that multiply and store, in each of the three schedules."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Constexpr, Int32
+from cutlass import Boolean, Constexpr, Int32
 
 from cute_kernels.gemm.cluster_sum import ClusterSum
-from cute_kernels.gemm.config import Tiling
+from cute_kernels.gemm.config import MAX_CLUSTER, Tiling
 from cute_kernels.gemm.epilogue import ROWS, Corner, Epilogue, Fetched, Subtile, subtiles
 from cute_kernels.gemm.global_sum import GlobalSum, quad_at
 from cute_kernels.gemm.hopper_spans import Spans
 from cute_kernels.gemm.pipeline import Pipeline
 from cute_kernels.gemm.scheduler import Scheduler, Work
+from cute_kernels.indexing import pick
 from primitives import grid, threads, wgmma
 from primitives.ring import Cursor
 
@@ -46,6 +48,13 @@ class Consumer:
         """Which of a tile's runs of rows is this warpgroup's."""
         return self.warp >> 2 if self.tiling.warpgroup_rows < self.tiling.rows else 0
 
+    @property
+    def overlapped(self) -> bool:
+        return self.tiling.schedule == "overlapped" and self.epilogue.dtype.width == 16
+
+    def is_whole(self, work: Work) -> Boolean | bool:
+        return self.epilogue.gated or work.is_whole
+
     def corner(self, work: Work) -> Corner:
         row = work.row + self.share * self.tiling.warpgroup_rows + (self.warp & 3) * ROWS
         return Corner(row, work.col >> 1 if self.epilogue.gated else work.col, work.batch)
@@ -64,19 +73,22 @@ class Consumer:
         strip = self.share * (self.tiling.warpgroup_rows // ROWS) + (self.warp & 3)
         self.global_sum.store(sums, subtile, self.tiling, slot, strip * quad_at(self.tiling, ROWS, 0))
 
-    def release(self, stage: Int32, when: cutlass.Boolean | bool = True) -> None:
-        """Tell the producer of every block that loads for this one, a lane each."""
+    def releaser(self) -> Callable[..., None]:
+        """A function that gives a stage back to the producer of every block that loads for this one, a lane each."""
         lane, sharers = threads.lane_index(), self.scheduler.sharers
-        block = self.scheduler.position()[2] * sharers + cutlass.min(lane, sharers - 1)
-        self.pipeline.ring.release(stage, block=block, when=(lane < sharers) & when)
+        block = threads.settled(pick(lane < sharers, self.scheduler.position()[2] * sharers + lane, MAX_CLUSTER))
+        block, wanted = block & MAX_CLUSTER - 1, block < MAX_CLUSTER
+        return lambda stage, when=True: self.pipeline.ring.release(stage, block=block, when=wanted & when)
 
     @cute.jit
     def run(self) -> None:
         scheduler, tiling = self.scheduler, self.tiling
-        pingpong = tiling.schedule == "pingpong"
-        overlapped = tiling.schedule == "overlapped" and self.epilogue.dtype.width == 16
+        pingpong, overlapped = tiling.schedule == "pingpong", self.overlapped
         arithmetic = self.pipeline.arithmetic
-        spans = Spans(self.pipeline, tiling.warpgroup_rows // 64, self.share, self.warp)
+        spans = Spans(
+            self.pipeline, tiling.warpgroup_rows // 64, self.share, self.warp, threads.settled(threads.lane_index())
+        )
+        release = self.releaser()
         acc = cute.make_rmem_tensor(tiling.accumulators, arithmetic.sum_type)
         values = cute.make_rmem_tensor(tiling.accumulators, self.epilogue.dtype)
         first, stride, cursor = scheduler.first_unit(), scheduler.clusters, self.pipeline.ring.start()
@@ -84,12 +96,14 @@ class Consumer:
             first, stride = first + (self.warp >> 2) * stride, 2 * stride
         work = scheduler.work(first)
         # Overlapped: the place of the tile in `values`, and how many of its subtiles there are to store.
-        held, held_subtiles, whole = self.corner(work), Int32(0), self.epilogue.gated or self.global_sum.parts == 1
+        held, held_subtiles = self.corner(work), Int32(0)
+        # With no multiplies in flight at a tile's end, the next tile is found while TMA reads the first subtile.
+        early = 1 if arithmetic.waits and self.cluster_sum is None else len(self.subtiles)
         grid.wait_for_previous()
 
         unit = first
         while unit < scheduler.units:
-            corner, slot, stage = self.corner(work), work.slot, cursor.stage
+            done, corner, stage = work, self.corner(work), cursor.stage
             fetched = self.epilogue.fetch(corner, tiling.warpgroup_rows, self.cols)
             if cutlass.const_expr(pingpong):
                 cursor = self.wait_turn(unit, cursor)
@@ -100,10 +114,10 @@ class Consumer:
                 full = spans.wait_full(cursor)
             for step in cutlass.range(work.steps, unroll=1):
                 if cutlass.const_expr(arithmetic.waits):
-                    full = spans.multiply(acc, cursor, full, step, work.steps, self.release)
+                    full = spans.multiply(acc, cursor, full, step, work.steps, release)
                 else:
                     self.multiply(acc, cursor, step > 0, work)
-                    self.release(stage, step > 0)
+                    release(stage, step > 0)
                 stage, cursor = cursor.stage, self.pipeline.ring.next(cursor)
                 if cutlass.const_expr(overlapped):
                     if step < held_subtiles:
@@ -112,28 +126,45 @@ class Consumer:
                 if unit + scheduler.clusters < scheduler.units:
                     threads.arrive(_TURN_BARRIER + 1 - (self.warp >> 2), 256)
             unit += stride
-            work, held, held_subtiles = scheduler.work(unit), corner, Int32(whole) * len(self.subtiles)
+            held, held_subtiles = corner, Int32(self.is_whole(done)) * len(self.subtiles)
             if cutlass.const_expr(not arithmetic.waits):
+                work = self.next_work(unit, work)
                 wgmma.wait(0, acc)
-                self.release(stage)
+                release(stage)
             if cutlass.const_expr(self.cluster_sum is not None):
-                self.sum_and_store(acc, values, fetched, corner, slot)
-            elif whole:
-                for subtile in self.subtiles:
-                    subtile.of(values).store(self.finish(acc, fetched, subtile, corner))
-                    if cutlass.const_expr(not overlapped):
-                        self.store(values, subtile, corner)
+                self.sum_and_store(acc, values, fetched, done)
             else:
-                for subtile in self.subtiles:
-                    self.store_part(subtile.of(acc).load(), subtile, slot)
+                self.write(acc, values, fetched, done, self.subtiles[:early])
+            if cutlass.const_expr(arithmetic.waits):
+                work = self.next_work(unit, work)
+                self.write(acc, values, fetched, done, self.subtiles[early:])
 
         if cutlass.const_expr(overlapped):
-            if whole:
+            if held_subtiles > 0:
                 for subtile in self.subtiles:
                     self.store(values, subtile, held)
         self.epilogue.drain()
 
-    def multiply(self, acc: cute.Tensor, cursor: Cursor, accumulate: cutlass.Boolean, work: Work) -> None:
+    @cute.jit
+    def next_work(self, unit: Int32, work: Work) -> Work:
+        """Called while the warp would wait anyway. The branch keeps the compiler from moving the arithmetic."""
+        if unit < self.scheduler.units:
+            work = self.scheduler.work(unit)
+        return work
+
+    @cute.jit
+    def write(self, acc: cute.Tensor, values: cute.Tensor, fetched: Fetched, work: Work, pieces: Constexpr) -> None:
+        if self.is_whole(work):
+            corner = self.corner(work)
+            for subtile in pieces:
+                subtile.of(values).store(self.finish(acc, fetched, subtile, corner))
+                if cutlass.const_expr(not self.overlapped):
+                    self.store(values, subtile, corner)
+        else:
+            for subtile in pieces:
+                self.store_part(subtile.of(acc).load(), subtile, work.slot)
+
+    def multiply(self, acc: cute.Tensor, cursor: Cursor, accumulate: Boolean, work: Work) -> None:
         """Start one step's multiplies, and wait for those of the step before."""
         a_stage, b_stage = self.pipeline.stage(cursor.stage)
         a = self.pipeline.a.tile(a_stage, self.tiling.warpgroup_rows, self.share)
@@ -160,20 +191,18 @@ class Consumer:
                 self.store(values, subtile, corner)
 
     @cute.jit
-    def sum_and_store(
-        self, acc: cute.Tensor, values: cute.Tensor, fetched: Fetched, corner: Corner, slot: Int32
-    ) -> None:
-        cluster_sum = self.cluster_sum
+    def sum_and_store(self, acc: cute.Tensor, values: cute.Tensor, fetched: Fetched, work: Work) -> None:
+        cluster_sum, corner = self.cluster_sum, self.corner(work)
         assert cluster_sum is not None
         if cluster_sum.splits.value > 1:
             cluster_sum.exchange(acc, self.subtiles, self.warp, self.scheduler.sharers)
         for subtile in self.subtiles:
             if cluster_sum.owns(subtile, self.warp):
                 sums = cluster_sum.total(subtile.of(acc).load(), subtile, self.warp)
-                if self.global_sum.parts == 1:
+                if work.is_whole:
                     subtile.of(values).store(self.epilogue.finish(sums, fetched, subtile, corner))
                     self.store(values, subtile, corner)
                 else:
-                    self.store_part(sums, subtile, slot)
+                    self.store_part(sums, subtile, work.slot)
             else:
                 self.epilogue.skip()

@@ -44,6 +44,7 @@ class Spans:
     blocks: Constexpr[int]
     share: Int32 | int
     warp: Int32
+    lane: Int32
 
     @property
     def _runs(self) -> list[tuple[int, int]]:
@@ -58,7 +59,7 @@ class Spans:
         if scales is None:
             return Full(start, ())
         staged = start + (self.pipeline.a.nbytes + self.pipeline.b.nbytes)
-        return Full(start, tuple(scales.read(staged, span, self._row(block)) for span, block in self._runs))
+        return Full(start, tuple(scales.read(staged, span, self._row(block), self.lane) for span, block in self._runs))
 
     def multiply(
         self, acc: cute.Tensor, cursor: Cursor, full: Full, step: Int32, steps: Int32, release: Callable[..., None]

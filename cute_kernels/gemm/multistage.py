@@ -89,24 +89,24 @@ class MainLoop:
             self.b.window(work.batch, work.col, k, block_size),
         ]
         for _ in range(step):
-            windows = self._advanced(windows)
+            windows = self._advanced(windows, work)
         return windows
 
-    def _advanced(self, windows: list[Window]) -> list[Window]:
-        return [window.advanced(self.scheduler.slices * self._depth) for window in windows]
+    def _advanced(self, windows: list[Window], work: Work) -> list[Window]:
+        return [window.advanced(work.slices * self._depth) for window in windows]
 
     def _copy_whole(self, windows: list[Window], stage: Int32, part: int = 0, parts: int = 1) -> None:
         for window, target in zip(windows, self._stage(stage), strict=True):
             window.copy_whole(target, part, parts)
 
     @cute.jit
-    def _finish_copies(self, windows: list[Window], stage: Int32) -> list[Window]:
+    def _finish_copies(self, windows: list[Window], stage: Int32, work: Work) -> list[Window]:
         """Close a step's group of copies, and return the next step's windows."""
         if windows[0].is_ragged | windows[1].is_ragged:
             for i in cutlass.range_constexpr(2):
                 windows[i].copy_rest(self._stage(stage)[i])
         cp_async.commit()
-        return self._advanced(windows)
+        return self._advanced(windows, work)
 
     def _read(self, fragments: Fragments, lane_bytes: tuple[Int32, Int32], stage: Int32 | int, part: int) -> None:
         (a_stage, b_stage), k = self._stage(stage), part * _MMA_BYTES // self.a.stage.itemsize
@@ -135,7 +135,7 @@ class MainLoop:
         if self.scales is None:
             return None
         _, row, col = _place(self.tiling)
-        block = ((work.first_step + step * self.scheduler.slices) * self._depth + part * _MMA_BYTES) >> 7
+        block = (work.step(step) * self._depth + part * _MMA_BYTES) >> 7
         return self.scales.factors(self.scales.fetch(work.row + row + down, work.col + col, work.batch, block))
 
     def _wait(self) -> None:
@@ -149,7 +149,7 @@ class MainLoop:
         windows = self._windows(work, 0)
         for stage in cutlass.range(self.stages - 1, unroll=1):
             self._copy_whole(windows, stage)
-            windows = self._finish_copies(windows, stage)
+            windows = self._finish_copies(windows, stage, work)
 
     @cute.jit
     def run(self, acc: cute.Tensor, work: Work) -> None:
@@ -171,7 +171,7 @@ class MainLoop:
                 self._read(fragments[(part + 1) % 2], lane_bytes, stage, part + 1)
                 self._copy_whole(windows, free, part, parts - 1)
                 self._multiply(acc, fragments[part % 2], work, step, part)
-            windows = self._finish_copies(windows, free)
+            windows = self._finish_copies(windows, free, work)
             self._wait()
             stage, free = Int32(cutlass.select_(stage == self.stages - 1, 0, stage + 1)), stage
             self._read(fragments[0], lane_bytes, stage, 0)

@@ -152,14 +152,13 @@ class Pipeline:
         unit = scheduler.first_unit()
         work = scheduler.work(unit)
         grid.wait_for_previous()
-        grid.launch_dependents()
 
         while unit < scheduler.units:
             a, b = _panel(self.a, work.row, work), _panel(self.b, work.col + shift, work)
             a_wait, b_wait = a_turn, b_turn
             scales, scale_bytes = self._scale_loads(work)
             for step in cutlass.range(work.steps, unroll=1):
-                at = work.first_step + step * scheduler.slices
+                at = work.step(step)
                 a_stage, b_stage = self.stage(cursor.stage)
                 full = self._acquire(cursor, a.nbytes + b.nbytes + scale_bytes)
                 a_wait = load_in_turn(a, a_stage, at, full, width, a_wait, a_mask)
@@ -169,6 +168,8 @@ class Pipeline:
             unit += scheduler.clusters
             work = scheduler.work(unit)
 
+        # Any sooner, and the next kernel's prefetches would hold up these loads.
+        grid.launch_dependents()
         if cutlass.const_expr(self.loaded_scales is not None):
             _drain_copies()
         # The other blocks release their stages to this one, which must not exit before they have.
@@ -201,7 +202,7 @@ class Pipeline:
             for step in cutlass.range(work.steps, unroll=1):
                 ring.wait_empty(cursor)
                 for copies, at in parts:
-                    copies.copy(self.stage(cursor.stage)[0] + at, work.first_step + step * scheduler.slices)
+                    copies.copy(self.stage(cursor.stage)[0] + at, work.step(step))
                 cp_async.arrive(ring.full(cursor.stage))
                 cursor = ring.next(cursor)
             unit += scheduler.clusters

@@ -41,11 +41,11 @@ class Prefetch:
             (b, work.col, Uint32(work.row) // a.rows, self.b_sharers),
         ):
             if not isinstance(operand, Copied):
-                self._request(operand.panel(row, work.batch), sharer, sharers, work, scheduler.slices)
+                self._request(operand.panel(row, work.batch), sharer, sharers, work)
 
     @cute.jit
-    def _request(self, panel: Loads, sharer: Uint32, sharers: Divisor, work: Work, slices: Int32) -> None:
+    def _request(self, panel: Loads, sharer: Uint32, sharers: Divisor, work: Work) -> None:
         step = sharers.divmod(Int32(sharer))[1]
         while step < cutlass.min(self.steps, work.steps):
-            panel.prefetch(work.first_step + step * slices)
+            panel.prefetch(work.step(step))
             step += sharers.value

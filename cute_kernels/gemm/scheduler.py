@@ -6,11 +6,11 @@ from typing import ClassVar
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Int32
+from cutlass import Boolean, Int32
 
 from cute_kernels.gemm.config import GemmConfig
 from cute_kernels.gemm.problem import Problem
-from cute_kernels.indexing import Divisor, ceil_div, unravel
+from cute_kernels.indexing import Divisor, ceil_div, pick, unravel
 
 # A cluster must lie within one group of SMs, and the groups are uneven: measured on an H100 with 132 SMs.
 _CLUSTERS_IN_132_SMS = {1: 132, 2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
@@ -23,9 +23,9 @@ def resident_clusters(sm_count: int, size: int) -> int:
 
 @dataclass(frozen=True)
 class Work:
-    """One tile: its first row and column, its batch index, and its K steps. `slot` numbers all the tiles.
+    """One tile: its first row and column, its batch index, and its K steps. `slot` numbers a global split's parts.
 
-    The slices of a split take every n-th step, so that together they read whole runs of each row at the same time.
+    The `slices` of a split take every n-th step, so that together they read whole runs of each row at the same time.
     """
 
     row: Int32
@@ -34,6 +34,29 @@ class Work:
     slot: Int32
     first_step: Int32
     steps: Int32
+    slices: Int32
+
+    @property
+    def is_whole(self) -> Boolean:
+        """Whether the sums go to the output, and are no part of a global split."""
+        return self.slot < 0
+
+    def step(self, number: Int32) -> Int32:
+        """Which step of K is the tile's `number`-th."""
+        return self.first_step + number * self.slices
+
+
+@dataclass(frozen=True)
+class Slices:
+    """K in `count` slices of `steps` steps. The first `longer` have one more."""
+
+    count: Int32
+    steps: Int32
+    longer: Int32
+
+    @staticmethod
+    def of(steps: int, count: int) -> "Slices":
+        return Slices(count, *divmod(steps, count))
 
 
 @dataclass(frozen=True)
@@ -43,6 +66,9 @@ class Scheduler:
     A cluster is (multicast rows, multicast columns, K slices) blocks, and the grid is a row of them along x. Within a
     matrix, units go down a band of rows before moving one column on, and every other band runs backwards, so that the
     tiles in flight share their operands in L2.
+
+    A global split evens out the last wave: the `whole_units` before it are left whole, and each of its `split_units`
+    becomes one unit for every part.
     """
 
     tile: tuple[Int32, Int32]
@@ -58,9 +84,10 @@ class Scheduler:
     last_band: Divisor
     full_bands: Int32
     columns: Int32
-    short_steps: Int32
-    long_slices: Int32
-    slices: Int32
+    whole_units: Int32
+    split_units: Divisor
+    whole: Slices
+    split: Slices
 
     known_ahead: ClassVar[bool] = True
     """Whether the work is known before the previous kernel has ended."""
@@ -72,12 +99,15 @@ class Scheduler:
         tiling, (m, n, _) = config.tiling, problem.sizes
         rows = ceil_div(m, tiling.rows * config.multicast[0])
         columns = ceil_div(n, tiling.cols * config.multicast[1])
-        units = rows * columns * math.prod(problem.batch) * config.global_split
+        resident, steps = resident_clusters(sm_count, math.prod(config.multicast)), problem.steps(tiling)
+        tiles = whole_units = rows * columns * math.prod(problem.batch)
+        if config.global_split > 1:
+            wave = resident_clusters(sm_count, math.prod(config.multicast) * config.cluster_split)
+            whole_units = (tiles - 1) // wave * wave
+        units = whole_units + (tiles - whole_units) * config.global_split
         if units >= 2**30:
             raise ValueError(f"the product has {units} tiles and the limit is 2**30; split the batch")
         band = min(config.band, rows)
-        resident = resident_clusters(sm_count, math.prod(config.multicast))
-        slices = config.cluster_split * config.global_split
         return Scheduler(
             (tiling.rows, tiling.cols),
             units,
@@ -93,8 +123,10 @@ class Scheduler:
             Divisor.of(rows % band or band),
             rows // band,
             columns,
-            *divmod(problem.steps(tiling), slices),
-            slices,
+            whole_units,
+            Divisor.of(max(1, tiles - whole_units)),
+            Slices.of(steps, config.cluster_split),
+            Slices.of(steps, config.cluster_split * config.global_split),
         )
 
     @property
@@ -136,7 +168,12 @@ class Scheduler:
     def work(self, unit: Int32, position: tuple[Int32, Int32, Int32] | None = None) -> Work:
         """The tile of `unit` for this block, or for the one at `position` in its cluster."""
         down, across, slice_in_cluster = position or self.position()
-        part, *batch, in_matrix = unravel(unit, (*self.batch, self.matrix_units))
+        later = unit - self.whole_units
+        part, in_last_wave = self.split_units.divmod(cutlass.max(later, 0))
+        # The outermost digit is 0 unless the unit is past the last.
+        _, *batch, in_matrix = unravel(
+            cutlass.min(unit, self.whole_units) + in_last_wave, (*self.batch, self.matrix_units)
+        )
         band, in_band = self.band_units.divmod(in_matrix)
         column, row = (
             Int32(cutlass.select_(band < self.full_bands, whole, last))
@@ -144,11 +181,13 @@ class Scheduler:
         )
         column = Int32(cutlass.select_(band & 1 == 1, self.columns - 1 - column, column))
         k_slice = part * self.cluster_split + slice_in_cluster
+        slices, steps, longer = map(pick, [later < 0] * 3, vars(self.whole).values(), vars(self.split).values())
         return Work(
             ((band * self.band.value + row) * self.multicast[0] + down) * self.tile[0],
             (column * self.multicast[1] + across) * self.tile[1],
             tuple(batch),
-            unit * self.sharers + across * self.multicast[0] + down,
+            cutlass.max(later, -1) * self.sharers + across * self.multicast[0] + down,
             k_slice,
-            self.short_steps + Int32(k_slice < self.long_slices),
+            steps + Int32(k_slice < longer),
+            slices,
         )

@@ -13,7 +13,7 @@ from cute_kernels.gemm.pieces import COPIERS
 from cute_kernels.gemm.problem import Problem, is_row_major, tma_can_load, transposed
 from cute_kernels.gemm.scales import BLOCK, BlockScales, Products, Scale
 from cute_kernels.indexing import round_up
-from primitives import cp_async, tensor_map, threads, tma
+from primitives import cp_async, tensor_map, tma
 from primitives.tensor_map import TensorMap
 
 # The most scales of a span that the producer's one thread copies.
@@ -76,9 +76,9 @@ class StagedScales:
             lines.append(tuple(scale.line(first + (thread + place) * grain, batch) for place in places))
         return ScaleCopies(self, corner, Int32(thread), tuple(lines))
 
-    def read(self, stage: cute.Pointer, span: int, row: Int32) -> Products:
+    def read(self, stage: cute.Pointer, span: int, row: Int32, lane: Int32) -> Products:
         """A thread's, in the warp whose 16 rows start at `row` of the tile."""
-        lane, (down, across) = threads.lane_index(), self.tile.grains
+        down, across = self.tile.grains
         rows = self.slot(stage, 0, span, (row + (lane >> 2)) >> (down.bit_length() - 1))
         cols = self.slot(stage, 1, span, cute.assume((lane & 3) * 2, divby=2) if across == 1 else 0)
         return self.tile.products(lambda i: (rows + i // down).load(), lambda i: (cols + i // across).load())

@@ -158,49 +158,57 @@ class Configs:
         down, across = self.tiles(shape)
         return down * across * self.cluster_split * shape.batch
 
+    def waves(self, shape: Shape) -> tuple[Array, Array]:
+        """The waves before the last, and the blocks of the last, which are those that a global split cuts up."""
+        before, last = np.divmod(self.blocks(shape) - 1, self.capacity)
+        return before, last + 1
+
 
 def microseconds(shape: Shape, configs: Configs, global_split: Array, c: Constants) -> Array:
     """The estimated time of each configuration with its `global_split`."""
-    blocks = configs.blocks(shape) * global_split
-    full_waves = np.ceil(blocks / configs.capacity) - 1
-    steps = np.ceil(shape.k / (configs.depth * configs.cluster_split * global_split))
-    split = global_split > 1
+    blocks, (whole_waves, last_blocks) = configs.blocks(shape), configs.waves(shape)
+    split_waves = np.ceil(last_blocks * global_split / configs.capacity) - 1
+    # Row 0 is a full wave of whole tiles, row 1 a full wave of the last tiles' parts, and row 2 the very last wave.
+    active = np.stack([configs.capacity] * 2 + [last_blocks * global_split - split_waves * configs.capacity])
+    parts = np.stack([np.ones_like(global_split), global_split, global_split])
+    steps, split = np.ceil(shape.k / (configs.depth * configs.cluster_split * parts)), parts > 1
     itemsize = np.where(split, 4, shape.out_itemsize)
     write_factor = 1 + c.write_split_sector * (~split & (shape.out_alignment < 32))
     write_factor = write_factor + c.transposed_write * (~split & (configs.swap == shape.out_row_major))
     write_factor = write_factor + c.ragged_write * (configs.cols % SPAN != 0)
-    out_megabytes = shape.batch * shape.m * shape.n * 1e-6 * itemsize * global_split
-    reads = _dram_megabytes(shape, configs, global_split, c)
+    out_megabytes = shape.batch * shape.m * shape.n * 1e-6
+    written = active / blocks * out_megabytes * itemsize * write_factor
+    read = active / (blocks * parts) * _dram_megabytes(shape, configs, np.where(whole_waves, 1, global_split), c)
     streamed_rows = np.where(configs.swap == (shape.n > shape.m), configs.rows, configs.cols)
     rate = c.dram_megabyte * (1 + SPAN / configs.depth * c.dram_short_rows + streamed_rows / 128 * c.dram_many_rows)
     rate = rate * (1 + c.dram_straddle * (np.where(shape.m > shape.n, shape.a_alignment, shape.b_alignment) < 128))
 
-    # Row 0 is a full wave and row 1 the last one.
-    active = np.stack([configs.capacity, blocks - full_waves * configs.capacity])
-    share = active / blocks
-    multiply = steps * _step(shape, configs, active, share * reads / steps, c)
+    multiply = steps * _step(shape, configs, active, read / steps, c)
     store = _store(shape, configs, itemsize, split, c)
     exposure = np.where(shape.out_strided, c.strided_exposure, c.overlapped_exposure)
     exposure = np.where(configs.overlapped & (itemsize == 2), exposure, 1)
     between = np.where(
         configs.pingpong,
         (c.pingpong_exposure + c.tight_registers * (configs.tight & shape.out_strided)) * store
-        + np.maximum(0, store - multiply[0]),
+        + np.maximum(0, store - multiply),
         c.tile_overhead + exposure * store + (configs.cluster_split > 1) * c.split_wave,
     )
-    writes = out_megabytes * np.where(split, c.dram_partial_megabyte, c.dram_write_megabyte) * write_factor
-    waves = full_waves * smooth_max(c.dram_sharpness, multiply[0] + between, share[0] * (rate * reads + writes))
-    waves = waves + smooth_max(c.dram_sharpness, multiply[1], share[1] * rate * reads)
+    writes = written * np.where(split, c.dram_partial_megabyte, c.dram_write_megabyte)
+    full = smooth_max(c.dram_sharpness, (multiply + between)[:2], (rate * read + writes)[:2])
+    waves = whole_waves * full[0] + split_waves * full[1] + smooth_max(c.dram_sharpness, multiply[2], rate * read[2])
 
     # A block that leaves room on its SM lets the next kernel set up beside it.
     two_fit = configs.two_fit & ~((shape.promoted | _fragments(shape, configs)) & (configs.rows > 64))
-    roomy = (two_fit & (steps * (full_waves + 1) <= configs.paired_stages)) | (2 * blocks <= configs.sm_count)
+    all_steps = whole_waves * steps[0] + (split_waves + 1) * steps[2]
+    sparse = 2 * blocks * global_split <= configs.sm_count
+    roomy = (two_fit & (all_steps <= configs.paired_stages)) | sparse
     start = c.launch + c.cluster_launch * np.log2(configs.cluster) + c.crowded_launch * ~roomy
-    waves = waves * (1 + c.paired_crowding * (roomy & (2 * blocks > configs.sm_count)))
-    end = store + c.store_megabyte * share[1] * out_megabytes * write_factor
-    spilled = np.maximum(0, out_megabytes - _PARTS_IN_L2_MEGABYTES)
-    reduce = c.reduce + c.reduce_megabyte * out_megabytes + c.reduce_spill * spilled + c.reduce_part * global_split
-    return start + waves + end + split * reduce + _copies(shape, configs, c)
+    waves = waves * (1 + c.paired_crowding * (roomy & ~sparse))
+    end = store[2] + c.store_megabyte * written[2]
+    part_megabytes = last_blocks / blocks * out_megabytes * 4 * global_split
+    spilled = np.maximum(0, part_megabytes - _PARTS_IN_L2_MEGABYTES)
+    reduce = c.reduce + c.reduce_megabyte * part_megabytes + c.reduce_spill * spilled + c.reduce_part * global_split
+    return start + waves + end + split[2] * reduce + _copies(shape, configs, c)
 
 
 def _fragments(shape: Shape, configs: Configs) -> NDArray[np.bool_]:

@@ -42,6 +42,28 @@ def test_each_tiling_is_exact(backend, tiling):
         product.check(backend.device, ck.GemmConfig(tiling, cluster_split=1 + tiling.sums_in_cluster, global_split=2))
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        ck.GemmConfig(ck.Tiling(64, 32), global_split=3),
+        ck.GemmConfig(ck.Tiling(64, 32, swap=True), cluster_split=2, global_split=2),
+        ck.GemmConfig(ck.Tiling(64, 32, schedule="pingpong"), (1, 2), global_split=2),
+        ck.GemmConfig(ck.Tiling(64, 32, schedule="overlapped"), global_split=5),
+        ck.GemmConfig(ck.Tiling(64, 32, schedule="multistage"), global_split=3),
+    ],
+    ids=lambda config: config.tiling.schedule,
+)
+@pytest.mark.backends("sm_90a", sm_count=4)
+def test_a_global_split_after_waves_of_whole_tiles(backend, config):
+    plain(*((136, 88) if backend.simulated else (1096, 600)), 328).check(backend.device, config)
+
+
+def test_a_global_split_keeps_parts_of_the_last_wave_alone():
+    planner = Planner(H100, ck.GemmConfig(ck.Tiling(128, 128), global_split=4), ())
+    planner.add(problem(128 * 27, 128 * 10, 4096))
+    assert list(planner.buffers.values()) == [(27 * 10 - 2 * 132) * 4 * 128 * 128 * 4]
+
+
 @EVERY_TILING
 def test_each_tiling_compiles_to_tma_and_wgmma(tiling):
     (launch,) = launches(problem(512, 512, 512), ck.GemmConfig(tiling))

@@ -172,11 +172,13 @@ def hand_over(out):
         threads.sync(3, 256)
         out[0, thread() - 128] = box[thread() - 128]
         out[1, thread() - 128] = threads.warp_index()
+        out[3, thread() - 128] = threads.settled(thread())
         out[2, thread() - 128] = Int32(threads.elect())
 
 
 def test_thread_helpers(backend):
-    out = torch.zeros(3, 128, dtype=I32, device=backend.device)
+    out = torch.zeros(4, 128, dtype=I32, device=backend.device)
     run(hand_over, out, block=256)
     assert_equal(out[:2], torch.stack([torch.arange(128) ^ 31, torch.arange(128) // 32 + 4]))
     assert out[2].view(4, 32).sum(1).tolist() == [1] * 4
+    assert_equal(out[3], torch.arange(128, 256))

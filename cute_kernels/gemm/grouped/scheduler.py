@@ -100,7 +100,7 @@ class RowScheduler(GroupScheduler):
         row, end = self._dealt(group, strip * sharers + place[along], strips * sharers)
         col = (column * self.multicast[across] + place[across]) * self.tile[across]
         row, col = (col, row) if self.swap else (row, col)
-        return Work(row, col, (group, end), unit, self.first_step, self.short_steps)
+        return Work(row, col, (group, end), Int32(-1), self.first_step, self.whole.steps, Int32(1))
 
     def _in_bands(self, index: Int32, strips: Int32) -> tuple[Int32, Int32]:
         last = cutlass.max(0, self.band.divmod(strips)[0] - 1)
