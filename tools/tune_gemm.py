@@ -13,6 +13,7 @@ import random
 import time
 from dataclasses import asdict, astuple, replace
 from functools import cache, partial
+from itertools import chain, starmap
 from pathlib import Path
 
 import numpy as np
@@ -40,13 +41,15 @@ CANDIDATES = [
         (64, 64, "cooperative", True, (128, 160, 192)),
         (128, 128, "cooperative", True, (16, 32, 48, 64)),
         (128, 64, "cooperative", True, (80, 96, 112, 144, 160)),
-        (128, 64, "overlapped", True, (176, 192, 208, 224, 256)),
-        (192, 64, "cooperative", True, (96, 144)),
+        (128, 64, "overlapped", True, (208, 256)),
+        (256, 64, "cooperative", True, (160, 208)),
+        (192, 64, "cooperative", True, (96, 192)),
         (64, 128, "cooperative", False, (16, 32, 48, 64, 96, 128)),
         (64, 64, "cooperative", False, (192, 256)),
         (128, 128, "cooperative", False, (32, 48, 64)),
         (128, 64, "cooperative", False, (80, 96, 112, 128, 144)),
         (128, 64, "overlapped", False, (160, 176, 192, 208, 224, 240, 256)),
+        (128, 64, "pingpong", True, (160, 208)),
         (128, 64, "pingpong", False, (128, 144, 160, 176, 192, 208)),
         (256, 64, "overlapped", False, (128,)),
         (256, 64, "cooperative", False, (160, 192, 208)),
@@ -83,7 +86,7 @@ KEPT = {
         Tiling(256, 208),
     ],
     9216: [Tiling(64, 128, swap=True), *LARGEST],
-    2**31: [Tiling(64, 16, 256, swap=True), *LARGEST],
+    2**31: [Tiling(64, 32, 128, swap=True), *LARGEST],
     "PROMOTED": [Tiling(64, 64, 128), Tiling(128, 192), Tiling(256, 128)],
     "TRANSPOSING": [Tiling(128, 32, 128), Tiling(128, 256), Tiling(128, 256, swap=True)],
     "SPLIT": [Tiling(128, 128)],
@@ -116,18 +119,35 @@ def sample(count: int, seed: int) -> list[GemmCase]:
     return cases
 
 
+def large_sample(count: int, seed: int) -> list[GemmCase]:
+    """Shapes that keep the tensor cores busy, where the peers are closest and which are few among random ones."""
+    source = random.Random(seed)
+    sizes = ([grain * round(2 ** source.uniform(8, 14) / grain) for grain in (8, 8, k)] for k in (8, 64) * count)
+    return [case for case in starmap(GemmCase, sizes) if case.flops > 826e6 * max(8, case.nbytes / 3e6)][:count]
+
+
 def waiting_sample(count: int, seed: int) -> list[TypedCase]:
     cases = [case for case in typed_cases.random_cases(count, seed) if case.kind not in ("int8", "fp8 tensor")]
     return [replace(case, layout="nn") if case.kind == "tf32" else case for case in cases]
 
 
 @cache
-def candidates(kind: str | None) -> cost.Menu:
+def candidates(kind: str | None, narrows: bool = False) -> cost.Menu:
     if kind is None:
-        return cost.Menu(CANDIDATES, SM_COUNT)
+        widths = [(tiling, cols) for tiling in CANDIDATES for cols in range(8, tiling.cols + 1, 8)]
+        return cost.Menu(
+            list(dict.fromkeys(menus.trimmed(tiling, n, 8) for tiling, n in widths)), SM_COUNT, narrows=narrows
+        )
     arithmetic = Arithmetic(None, kind != "tf32", "32" in kind, kind == "float32")
     usable = [tiling for tiling in WAITING_CANDIDATES if arithmetic.registers(tiling) <= tiling.register_limit]
     return cost.Menu([t for t in usable if not arithmetic.split or t.accumulators <= 64], SM_COUNT, arithmetic.split)
+
+
+def candidates_for(case: GemmCase | TypedCase) -> cost.Menu:
+    if isinstance(case, TypedCase):
+        return candidates(case.kind)
+    tilings = (menus.trimmed(tiling, case.n, cost.grain(shape_of(case))) for tiling in CANDIDATES)
+    return cost.Menu(list(dict.fromkeys(tilings)), SM_COUNT, narrows=cost.narrows(shape_of(case)))
 
 
 def contenders(menu: cost.Menu, shape: Shape, count: int) -> list[GemmConfig]:
@@ -145,28 +165,41 @@ def measure(path: Path, seconds: float, seed: int, waiting: bool) -> None:
     records, end = [], time.monotonic() + seconds
     flush = torch.zeros(25 << 20, device="cuda")
     with torch.cuda.stream(torch.cuda.Stream()):
-        for case in (waiting_sample if waiting else sample)(5000, seed):
+        mixed = chain.from_iterable(zip(sample(5000, seed), large_sample(5000, seed), strict=False))
+        for case in waiting_sample(5000, seed) if waiting else mixed:
             if time.monotonic() > end:
                 break
             if 0.2 < h100_floor(case) < 500:
                 with runner.setting(case):
-                    records += timed(case, flush, 24 if waiting else 50)
+                    records += timed(case, captured(case), flush)
     path.write_text(json.dumps(records))
 
 
-def timed(case: GemmCase | TypedCase, flush: torch.Tensor, count: int) -> list[list]:
-    shape, sets, pool, records = shape_of(case), case.inputs()[:20], torch.cuda.graph_pool_handle(), []
-    calls, op = max(2, min(20, int(250 / (h100_floor(case) + 2)))), gemm if len(sets[0]) == 2 else scaled_gemm
-    configs = contenders(candidates(getattr(case, "kind", None)), shape, count)
-    replays = [timing.Replay(partial(op, config=config), sets, calls, pool) for config in configs]
-    for config, replay in zip(configs, replays, strict=True):
-        times = []
-        for _ in range(3):
-            time.sleep(0.003 * (h100_floor(case) > 6))
+def is_hot(case: GemmCase | TypedCase) -> bool:
+    """Whether it draws enough power to lower the clock, and so needs pauses and longer runs."""
+    return case.flops > 826e6 * 6
+
+
+def calls_of(case: GemmCase | TypedCase) -> int:
+    return max(2, min(20, int((600 if is_hot(case) else 250) / (h100_floor(case) + 2))))
+
+
+def captured(case: GemmCase | TypedCase) -> dict[GemmConfig, timing.Replay]:
+    sets, pool = case.inputs()[:20], torch.cuda.graph_pool_handle()
+    op = gemm if len(sets[0]) == 2 else scaled_gemm
+    configs = contenders(candidates_for(case), shape_of(case), 16 if is_hot(case) else 30)
+    return {config: timing.Replay(partial(op, config=config), sets, calls_of(case), pool) for config in configs}
+
+
+def timed(case: GemmCase | TypedCase, replays: dict[GemmConfig, timing.Replay], flush: torch.Tensor) -> list[list]:
+    times = np.zeros((2 if is_hot(case) else 3, len(replays)))
+    for row in times:
+        for i, replay in enumerate(replays.values()):
+            time.sleep(0.005 * is_hot(case))
             flush.sum()
-            times.append(timing.microseconds(replay, hide_submission=False) / calls)
-        records.append([astuple(shape), config.to_numbers(), min(times), calls])
-    return records
+            row[i] = timing.microseconds(replay, hide_submission=False) / calls_of(case)
+    shape = astuple(shape_of(case))
+    return [[shape, c.to_numbers(), best, calls_of(case)] for c, best in zip(replays, times.min(0), strict=True)]
 
 
 def fit(path: Path, waiting: bool) -> None:
@@ -202,14 +235,17 @@ def fit(path: Path, waiting: bool) -> None:
 
 
 def best_times(case: GemmCase | TypedCase) -> dict[Tiling, float]:
-    menu = candidates(getattr(case, "kind", None))
+    menu = candidates(case.kind) if isinstance(case, TypedCase) else candidates(None, cost.narrows(shape_of(case)))
     times = menu.rank(shape_of(case), Constants())[0]
-    return dict(zip(menu.tilings, np.minimum.reduceat(times, first_entries(menu)), strict=True))
+    best = dict(zip(menu.tilings, np.minimum.reduceat(times, first_entries(menu)), strict=True))
+    if isinstance(case, TypedCase):
+        return best
+    return {tiling: best[menus.trimmed(tiling, case.n, cost.grain(shape_of(case)))] for tiling in CANDIDATES}
 
 
 @cache
 def first_entries(menu: cost.Menu) -> np.ndarray:
-    return np.searchsorted([menu.tilings.index(entry.tiling) for entry in menu.entries], range(len(menu.tilings)))
+    return np.flatnonzero([i == 0 or e.tiling != menu.entries[i - 1].tiling for i, e in enumerate(menu.entries)])
 
 
 def pick(known: list[dict[Tiling, float]], keep: list[Tiling], size: int) -> str:
@@ -236,7 +272,7 @@ def pick_menus(waiting: bool) -> None:
             known = [best_times(case) for case in cases if case.kind in kinds]
             print(f"{name} = {pick(known, KEPT[name], menus.SIZE - ('32' in kinds[0]))}")
         return
-    cases = [*sample(12000, 0), *STANDARD * 30]
+    cases = [*sample(6000, 0), *large_sample(2000, 0), *STANDARD * 20]
     known = {case: best_times(case) for case in set(cases)}
     for low, high in zip([0, *menus.MENUS], menus.MENUS, strict=False):
         print(f"    {high}: {pick([known[c] for c in cases if low < c.n <= high], KEPT.get(high, []), menus.SIZE)},")

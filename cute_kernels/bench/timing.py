@@ -43,7 +43,7 @@ class Replay:
     """A CUDA graph of `calls` calls that rotate through the input sets."""
 
     def __init__(self, function: Callable[..., Any], sets: Sequence[Inputs], calls: int, pool: Any = None) -> None:
-        self.graph = torch.cuda.CUDAGraph()
+        self.graph, self.sets = torch.cuda.CUDAGraph(), sets  # The graph needs them to stay allocated.
         function(*sets[0])
         self.graph.capture_begin(pool)
         try:

@@ -32,6 +32,7 @@ def draw(config: GemmConfig, sizes: tuple[int, ...], sm_count: int) -> Picture:
     facts = [
         f"{sum(name == 'a' for name, *_ in memory)} stages of 16-bit operands",
         f"{tiling.accumulators} sums a thread" + " in tensor memory" * tiling.schedule.startswith("tmem"),
+        *[f"{config.cols} columns in use"] * (config.width is not None),
         *[f"K in {config.cluster_split} slices within a cluster"] * (config.cluster_split > 1),
         *[f"the last wave's K in {config.global_split} slices that a second kernel sums"] * (config.global_split > 1),
     ]
@@ -125,7 +126,7 @@ def _paint_order(
         scheduler.whole_units + (scheduler.units - scheduler.whole_units) // config.global_split,
         scheduler.clusters,
     )
-    height, width = tiling.rows * config.multicast[0], tiling.cols * config.multicast[1]
+    height, width = tiling.rows * config.multicast[0], config.cols * config.multicast[1]
     places = [(row // height, col // width) for row, col in preview.unit_corners(scheduler, min(units, _UNITS))]
     if tiling.swap:
         places, height, width = [place[::-1] for place in places], width, height

@@ -104,6 +104,13 @@ class Tiling(Drawable):
         return 2 * self.rows * self.depth + self.b_bytes
 
     @property
+    def widths(self) -> range:
+        """What `GemmConfig.width` may be."""
+        return (
+            range(self.cols // 32 * 16 + 16, self.cols + 1, 16) if self.on_wgmma and self.cols % 16 == 0 else range(0)
+        )
+
+    @property
     def sums_in_cluster(self) -> bool:
         """Whether the kernel has the code for `GemmConfig.cluster_split`."""
         return self.schedule == "cooperative" and self.accumulators <= 64
@@ -122,6 +129,8 @@ class GemmConfig(Drawable):
     to what fits. Tiles are visited in bands of `band` clusters along the rows. Each block asks for about `prefetch`
     bytes of its first loads to be brought into L2 while the previous kernel is still running. With `evict_output`, the
     output is the first to leave L2.
+
+    With a `width`, tiles use only that many columns, if the layouts allow. All the widths of a tiling share one kernel.
     """
 
     tiling: Tiling
@@ -132,6 +141,7 @@ class GemmConfig(Drawable):
     band: int = 8
     prefetch: int = 0
     evict_output: bool = False
+    width: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.tiling, Tiling):
@@ -151,10 +161,20 @@ class GemmConfig(Drawable):
                 f"cluster_split is {self.cluster_split}, which needs a cooperative tile of at most 128 × 128; "
                 "use global_split"
             )
+        if self.width is not None and (self.width not in self.tiling.widths or self.cluster_split > 1):
+            widths = [] if self.cluster_split > 1 else list(self.tiling.widths)
+            raise ValueError(
+                f"width is {self.width!r}; with this tiling and cluster_split, pass one of {[None, *widths]}"
+            )
         if self.tiling.schedule == "multistage" and self.multicast != (1, 1):
             raise ValueError(f"multicast is {self.multicast}, and the multistage schedule has no clusters; pass (1, 1)")
         if self.multicast[0] % self.tiling.cta_group:
             raise ValueError(f"multicast is {self.multicast}; tmem_pair needs whole pairs along the rows, as in (2, 1)")
+
+    @property
+    def cols(self) -> int:
+        """The columns that a tile uses."""
+        return self.width or self.tiling.cols
 
     def draw(self, *sizes: int, sm_count: int = 132) -> Picture:
         """A cluster's tiles and a block's shared memory; given m, n and k, also the order of the tiles."""
@@ -167,10 +187,11 @@ class GemmConfig(Drawable):
         t = self.tiling
         tiling = [t.rows, t.cols, t.depth, _SCHEDULES.index(t.schedule), int(t.swap)]
         launch = [self.cluster_split, self.global_split, self.stages, self.band, self.prefetch, int(self.evict_output)]
-        return [*tiling, *self.multicast, *launch]
+        return [*tiling, *self.multicast, *launch, *filter(None, [self.width])]
 
     @staticmethod
     def from_numbers(numbers: list[int]) -> "GemmConfig":
-        rows, cols, depth, schedule, swap, down, across, in_cluster, parts, stages, band, prefetch, evict = numbers
+        rows, cols, depth, schedule, swap, down, across = numbers[:7]
+        in_cluster, parts, stages, band, prefetch, evict, *width = numbers[7:]
         tiling = Tiling(rows, cols, depth, _SCHEDULES[schedule], bool(swap))
-        return GemmConfig(tiling, (down, across), in_cluster, parts, stages, band, prefetch, bool(evict))
+        return GemmConfig(tiling, (down, across), in_cluster, parts, stages, band, prefetch, bool(evict), *width)

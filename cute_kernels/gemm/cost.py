@@ -10,6 +10,7 @@ import numpy as np
 from cute_kernels.gemm import gated, hopper, menus
 from cute_kernels.gemm.arithmetic import Arithmetic
 from cute_kernels.gemm.config import MAX_CLUSTER, MAX_STAGES, GemmConfig, Tiling
+from cute_kernels.gemm.operand import SPAN
 from cute_kernels.gemm.problem import Problem, is_row_major, memory_order, tma_can_store
 from cute_kernels.gemm.shared_memory import SHARED_BYTES, SharedMemory
 from cute_kernels.gemm.timing_model import BAND_ROWS, Array, Configs, Constants, Shape, microseconds
@@ -19,8 +20,10 @@ from primitives import View
 
 _MULTICASTS = ((1, 1), (2, 1), (1, 2), (3, 1), (1, 3), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4))
 _CLUSTER_SPLITS = (1, 2, 3, 4, 6, 8)
-# A block prefetches its share of this much of K, within this many bytes.
-_PREFETCH_DEPTH, _PREFETCH_BYTES = 512, 48 * 1024
+# A block prefetches its share of a quarter of its K, within these depths. The bytes have bounds too.
+_PREFETCH_DEPTHS, _LEAST_PREFETCH, _MOST_PREFETCH, _MOST_PREFETCH_IN_CLUSTER = (256, 512), 16 << 10, 64 << 10, 40 << 10
+# With less K, it costs more to write parts of sectors than to multiply a few more columns.
+_LONG_K = 1024
 _CLUSTER_DOUBT = 0.1
 # The most that block scales add to two stages.
 _SCALE_BYTES = 8192
@@ -38,16 +41,20 @@ _ACTIVATION_REGISTERS, _STRIDED_REGISTERS, _DIRECT_REGISTERS = 48, 64, 80
 class Menu:
     """Every way to launch some tilings. Each appears with no global split, and with several sizes of one."""
 
-    def __init__(self, tilings: Sequence[Tiling], sm_count: int, split: bool = False) -> None:
-        """With `split`, a stage holds both parts of the second operand."""
+    def __init__(self, tilings: Sequence[Tiling], sm_count: int, split: bool = False, narrows: bool = False) -> None:
+        """With `split`, a stage holds both parts of the second operand. With `narrows`, large swapped tiles do."""
         launches = [
-            GemmConfig(tiling, multicast, slices)
+            GemmConfig(tiling, multicast, slices, width=width)
             for tiling in tilings
+            for width in (tiling.widths if narrows and tiling.swap and tiling.accumulators > 64 else (None,))
             for multicast in _MULTICASTS
             for slices in (_CLUSTER_SPLITS if tiling.sums_in_cluster else (1,))
             if math.prod(multicast) * slices <= MAX_CLUSTER
-            and SharedMemory.of(tiling, 4, slices, split * tiling.b_bytes).stages_within(SHARED_BYTES - _SCALE_BYTES)
-            >= 2
+            and all(
+                SharedMemory.of(tiling, size, slices, split * tiling.b_bytes).stages_within(SHARED_BYTES - _SCALE_BYTES)
+                > 1
+                for size in (2, 4)
+            )
         ]
         # The waves of blocks that a global split aims to fill.
         aims = (0, 0.5, 1, 2, 3)
@@ -76,14 +83,16 @@ class Menu:
         whole_waves, last_blocks = (int(count[index]) for count in self.configs.waves(shape))
         split_waves = math.ceil(last_blocks * global_split / self.configs.capacity[index])
         down, across = (min(16, tiles[index]) for tiles in self.configs.tiles(shape))
-        shared_rows = tiling.rows / across + tiling.cols / down
+        shared_rows = tiling.rows / across + entry.cols / down
+        depth = np.clip(shape.k / (4 * entry.cluster_split), *_PREFETCH_DEPTHS)
+        most = _MOST_PREFETCH if entry.multicast == (1, 1) else _MOST_PREFETCH_IN_CLUSTER
         out_bytes = shape.batch * shape.m * shape.n * shape.out_itemsize
         return replace(
             entry,
             global_split=global_split,
             stages=max(2, min(whole_waves * steps + split_waves * ceil_div(steps, global_split), MAX_STAGES)),
             band=max(1, BAND_ROWS // (tiling.rows * entry.multicast[0])),
-            prefetch=min(_PREFETCH_BYTES, round(2 * _PREFETCH_DEPTH * shared_rows)),
+            prefetch=int(np.clip(2 * depth * shared_rows, _LEAST_PREFETCH, most)),
             evict_output=out_bytes > _L2_BYTES and shape.k < 512,
         )
 
@@ -114,9 +123,9 @@ def _alignment(view: View) -> int:
     return math.gcd(memory_order(view).strides[-2] * view.itemsize, 128)
 
 
-@functools.cache
-def _menu(tilings: tuple[Tiling, ...], sm_count: int, split: bool) -> Menu:
-    return Menu(tilings, sm_count, split)
+@functools.lru_cache(maxsize=256)
+def _menu(tilings: tuple[Tiling, ...], sm_count: int, split: bool, narrows: bool) -> Menu:
+    return Menu(tilings, sm_count, split, narrows)
 
 
 def fused_constants(problem: Problem) -> Constants:
@@ -137,6 +146,19 @@ def gate_time(sums: float) -> float:
     return _GATE_LAUNCH + _GATE_TIME * sums / 1024
 
 
+def narrows(shape: Shape) -> bool:
+    """Whether swapped tiles can take a `width`."""
+    plain = not (shape.promoted or (shape.float32 and not shape.b_k_major))
+    return plain and shape.a_k_major and shape.out_row_major and not shape.out_strided
+
+
+def grain(shape: Shape, paired: bool = False) -> int:
+    """The multiple to which tiles are trimmed. `paired` groups of 8 columns are for gates and for integers."""
+    if not shape.b_k_major:
+        return SPAN
+    return 16 if paired or shape.k < _LONG_K else 8
+
+
 def _tilings(problem: Problem) -> tuple[Tiling, ...]:
     """The menu, less the tilings that leave the epilogue too few registers."""
     if problem.precision == "split":
@@ -146,7 +168,7 @@ def _tilings(problem: Problem) -> tuple[Tiling, ...]:
         return tuple(t for t in menus.PROMOTED if t.swap or t.cols % 32 == 0 or not problem.has_block_scales)
     if Arithmetic.of(problem).through_registers or Arithmetic.of(problem.swapped()).through_registers:
         return menus.TRANSPOSING
-    tilings = menus.for_columns(problem.sizes[1])
+    tilings = menus.for_columns(problem.sizes[1], grain(shape_of(problem), problem.gated or problem.a.itemsize == 1))
     if problem.activation is None and problem.residual is None and problem.scales is None:
         return tilings
     needed = _ACTIVATION_REGISTERS if problem.residual is None and problem.kept is None else _DIRECT_REGISTERS
@@ -161,7 +183,7 @@ def _tilings(problem: Problem) -> tuple[Tiling, ...]:
 def choose(problem: Problem, device: Device) -> GemmConfig:
     """The configuration that the timing model expects to be fastest."""
     shape = shape_of(problem)
-    menu = _menu(_tilings(problem), device.sm_count, shape.split)
+    menu = _menu(_tilings(problem), device.sm_count, shape.split, narrows(shape))
     times, splits = menu.rank(shape, fused_constants(problem))
     if problem.gated:
         fused = menu.can_gate & (splits == 1) & gated.can_load(problem)

@@ -1,8 +1,9 @@
 """Tensors of the output's shape that bypass shared memory: each thread reaches the elements that it holds sums for."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import cutlass
 import cutlass.cute as cute
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64
 
@@ -37,6 +38,10 @@ class Direct:
         if problem.kept is None:
             return ()
         return tuple(map(Direct.of, halves(problem.kept) if problem.gated else [problem.kept]))
+
+    def before(self, col: Int32) -> "Direct":
+        """Without the columns from `col` on."""
+        return replace(self, sizes=(self.sizes[0], cutlass.min(self.sizes[1], col)))
 
     def at(self, batch: tuple[Int32, ...], row: Int32, col: Int32) -> cute.Pointer:
         return self.start + offset((*batch, row, col), self.strides)

@@ -43,8 +43,8 @@ class GlobalSum:
         return GlobalSum(Address(View(0, dtype, (), (), buffer), _LINE_BYTES), parts)
 
     @staticmethod
-    def nbytes(scheduler: Scheduler) -> int:
-        return 4 * (scheduler.units - scheduler.whole_units) * scheduler.sharers * math.prod(scheduler.tile)
+    def nbytes(scheduler: Scheduler, tiling: Tiling) -> int:
+        return 4 * (scheduler.units - scheduler.whole_units) * scheduler.sharers * tiling.rows * tiling.cols
 
     def store(self, sums: cute.TensorSSA, subtile: Subtile, tiling: Tiling, slot: Int32, first_quad: Int32) -> None:
         """Write a subtile of the tile with this `Work.slot`. The warp's first subtile starts at `first_quad`."""
@@ -70,12 +70,12 @@ def sum_parts(
     col = work.col + group * 8 + (lane & 3) * 2
     grid.follow_previous()
 
-    total = cute.full((4,), 0, sums.start.dtype)
-    if out.holds((row, col)):
+    if out.holds((row, col)) & (group * 8 < scheduler.tile[1]):
+        total = cute.full((4,), 0, sums.start.dtype)
         for part in cutlass.range(sums.parts, unroll=16):
             start = sums.lane_start(Int64(part) * part_quads + quad)
             total = total + cute.make_tensor(start, cute.make_layout((4,))).load()
-    out.store(total, work.batch, [(row + i // 2 * 8, col + i % 2) for i in range(4)])
+        out.store(total, work.batch, [(row + i // 2 * 8, col + i % 2) for i in range(4)])
 
     # The parts are dead now. Dropping their lines saves writing them out to memory.
     threads.sync_warp()

@@ -48,10 +48,6 @@ class Consumer:
         """Which of a tile's runs of rows is this warpgroup's."""
         return self.warp >> 2 if self.tiling.warpgroup_rows < self.tiling.rows else 0
 
-    @property
-    def overlapped(self) -> bool:
-        return self.tiling.schedule == "overlapped" and self.epilogue.dtype.width == 16
-
     def is_whole(self, work: Work) -> Boolean | bool:
         return self.epilogue.gated or work.is_whole
 
@@ -82,87 +78,102 @@ class Consumer:
 
     @cute.jit
     def run(self) -> None:
-        scheduler, tiling = self.scheduler, self.tiling
-        pingpong, overlapped = tiling.schedule == "pingpong", self.overlapped
-        arithmetic = self.pipeline.arithmetic
+        scheduler, tiling, arithmetic = self.scheduler, self.tiling, self.pipeline.arithmetic
+        pingpong, release = tiling.schedule == "pingpong", self.releaser()
         spans = Spans(
             self.pipeline, tiling.warpgroup_rows // 64, self.share, self.warp, threads.settled(threads.lane_index())
         )
-        release = self.releaser()
+        # A finished tile may be held in `values`, and stored during the next one's steps, or during its first alone.
+        overlapped = tiling.schedule == "overlapped" and self.epilogue.dtype.width == 16
+        leads = (
+            spans.can_lead
+            and tiling.schedule == "cooperative"
+            and self.epilogue.dtype.width == 16
+            and not tiling.sums_in_cluster
+        )
         acc = cute.make_rmem_tensor(tiling.accumulators, arithmetic.sum_type)
         values = cute.make_rmem_tensor(tiling.accumulators, self.epilogue.dtype)
         first, stride, cursor = scheduler.first_unit(), scheduler.clusters, self.pipeline.ring.start()
         if cutlass.const_expr(pingpong):
             first, stride = first + (self.warp >> 2) * stride, 2 * stride
         work = scheduler.work(first)
-        # Overlapped: the place of the tile in `values`, and how many of its subtiles there are to store.
         held, held_subtiles = self.corner(work), Int32(0)
-        # With no multiplies in flight at a tile's end, the next tile is found while TMA reads the first subtile.
-        early = 1 if arithmetic.waits and self.cluster_sum is None else len(self.subtiles)
         grid.wait_for_previous()
 
         unit = first
         while unit < scheduler.units:
             done, corner, stage = work, self.corner(work), cursor.stage
-            fetched = self.epilogue.fetch(corner, tiling.warpgroup_rows, self.cols)
+            if cutlass.const_expr(not leads):
+                fetched = self.epilogue.fetch(corner, tiling.warpgroup_rows, self.cols)
             if cutlass.const_expr(pingpong):
                 cursor = self.wait_turn(unit, cursor)
-            if cutlass.const_expr(arithmetic.promoted):
-                acc.fill(0)
             full: Any = None
             if cutlass.const_expr(arithmetic.waits):
                 full = spans.wait_full(cursor)
-            for step in cutlass.range(work.steps, unroll=1):
+            if cutlass.const_expr(leads):
+                spans.lead(acc, full)
+                self.store_held(values, held, held_subtiles)
+                fetched = self.epilogue.fetch(corner, tiling.warpgroup_rows, self.cols)
+                work = self.next_work(unit + stride, work)
+                full = spans.end_lead(acc, cursor, full, done.steps, release)
+                cursor = self.pipeline.ring.next(cursor)
+            elif cutlass.const_expr(arithmetic.promoted):
+                acc.fill(0)
+            for step in cutlass.range(int(leads), done.steps, unroll=1):
                 if cutlass.const_expr(arithmetic.waits):
-                    full = spans.multiply(acc, cursor, full, step, work.steps, release)
+                    full = spans.multiply(acc, cursor, full, step, done.steps, release)
                 else:
-                    self.multiply(acc, cursor, step > 0, work)
+                    self.multiply(acc, cursor, step > 0, done)
                     release(stage, step > 0)
                 stage, cursor = cursor.stage, self.pipeline.ring.next(cursor)
                 if cutlass.const_expr(overlapped):
                     if step < held_subtiles:
-                        self.store_some(values, held, step, work.steps)
+                        self.store_some(values, held, step, done.steps)
             if cutlass.const_expr(pingpong):
                 if unit + scheduler.clusters < scheduler.units:
                     threads.arrive(_TURN_BARRIER + 1 - (self.warp >> 2), 256)
             unit += stride
             held, held_subtiles = corner, Int32(self.is_whole(done)) * len(self.subtiles)
-            if cutlass.const_expr(not arithmetic.waits):
+            if cutlass.const_expr(not leads):
                 work = self.next_work(unit, work)
+            if cutlass.const_expr(not arithmetic.waits):
                 wgmma.wait(0, acc)
                 release(stage)
             if cutlass.const_expr(self.cluster_sum is not None):
                 self.sum_and_store(acc, values, fetched, done)
             else:
-                self.write(acc, values, fetched, done, self.subtiles[:early])
-            if cutlass.const_expr(arithmetic.waits):
-                work = self.next_work(unit, work)
-                self.write(acc, values, fetched, done, self.subtiles[early:])
+                self.write(acc, values, fetched, done, overlapped or leads)
 
-        if cutlass.const_expr(overlapped):
-            if held_subtiles > 0:
-                for subtile in self.subtiles:
-                    self.store(values, subtile, held)
+        if cutlass.const_expr(overlapped or leads):
+            self.store_held(values, held, held_subtiles)
         self.epilogue.drain()
 
     @cute.jit
     def next_work(self, unit: Int32, work: Work) -> Work:
-        """Called while the warp would wait anyway. The branch keeps the compiler from moving the arithmetic."""
+        """Called while multiplies are in flight. The branch keeps the compiler from moving the arithmetic past them."""
         if unit < self.scheduler.units:
             work = self.scheduler.work(unit)
         return work
 
     @cute.jit
-    def write(self, acc: cute.Tensor, values: cute.Tensor, fetched: Fetched, work: Work, pieces: Constexpr) -> None:
+    def write(self, acc: cute.Tensor, values: cute.Tensor, fetched: Fetched, work: Work, hold: Constexpr[bool]) -> None:
         if self.is_whole(work):
             corner = self.corner(work)
-            for subtile in pieces:
+            for subtile in self.subtiles:
                 subtile.of(values).store(self.finish(acc, fetched, subtile, corner))
-                if cutlass.const_expr(not self.overlapped):
+                if cutlass.const_expr(not hold):
                     self.store(values, subtile, corner)
         else:
-            for subtile in pieces:
+            for subtile in self.subtiles:
                 self.store_part(subtile.of(acc).load(), subtile, work.slot)
+            if cutlass.const_expr(hold and self.pipeline.arithmetic.promoted):
+                values.fill(0)  # Otherwise the old values would keep their registers through all the steps.
+
+    @cute.jit
+    def store_held(self, values: cute.Tensor, corner: Corner, subtiles: Int32) -> None:
+        if subtiles > 0:
+            for subtile in self.subtiles:
+                self.store(values, subtile, corner)
 
     def multiply(self, acc: cute.Tensor, cursor: Cursor, accumulate: Boolean, work: Work) -> None:
         """Start one step's multiplies, and wait for those of the step before."""

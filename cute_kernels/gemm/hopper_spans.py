@@ -75,17 +75,50 @@ class Spans:
             keep = (run > 0 and step < 0) if arithmetic.promoted else span > 0 or step > 0
             self._start(targets, full, span, block, keep)
             if last:
-                ahead = self.wait_full(_next_if(step + 1 < steps, pipeline.ring, cursor))
-            wgmma.wait(0, *targets)
-            if last:
-                if pipeline.scales is not None or arithmetic.through_registers:
-                    threads.sync_warp()
-                release(cursor.stage)
+                ahead = self._finish(targets, cursor, step + 1 < steps, release)
+            else:
+                wgmma.wait(0, *targets)
             if arithmetic.promoted:
                 total = functools.reduce(operator.add, (target.load() for target in targets))
                 promote(
                     sums, total, None if pipeline.scales is None else pipeline.scales.tile.factors(full.products[run])
                 )
+        return ahead
+
+    @property
+    def can_lead(self) -> bool:
+        arithmetic = self.pipeline.arithmetic
+        return (
+            arithmetic.promoted
+            and not arithmetic.through_registers
+            and not arithmetic.signed
+            and self.pipeline.spans == 1
+        )
+
+    def lead(self, acc: cute.Tensor, full: Full) -> None:
+        """Start a tile's first step in `acc` itself, which leaves the registers of the partial sums free meanwhile."""
+        for block in range(self.blocks):
+            self._start([_part(acc, block, self.blocks)], full, 0, block, False)
+
+    def end_lead(
+        self, acc: cute.Tensor, cursor: Cursor, full: Full, steps: Int32, release: Callable[..., None]
+    ) -> Full:
+        ahead = self._finish([acc], cursor, steps > 1, release)
+        for block, products in enumerate(full.products):
+            assert self.pipeline.scales is not None
+            sums = _part(acc, block, self.blocks)
+            for i, factor in enumerate(self.pipeline.scales.tile.factors(products)):
+                sums[i] *= factor
+        return ahead
+
+    def _finish(self, targets: list[cute.Tensor], cursor: Cursor, more: Boolean, release: Callable[..., None]) -> Full:
+        """Wait for the next stage if there is `more`, and for the last run of this one."""
+        pipeline = self.pipeline
+        ahead = self.wait_full(_next_if(more, pipeline.ring, cursor))
+        wgmma.wait(0, *targets)
+        if pipeline.scales is not None or pipeline.arithmetic.through_registers:
+            threads.sync_warp()
+        release(cursor.stage)
         return ahead
 
     def _start(self, targets: list[cute.Tensor], full: Full, span: int, block: int, keep: Boolean | bool) -> None:

@@ -43,7 +43,7 @@ class Operand:
     map whose box stops at the last row, and the other kind skips whole boxes.
 
     `batched` has a 1 for each batch dimension along which the operand varies, and a 0 where it is broadcast.
-    `policy` is that of its loads in L2.
+    `policy` is that of its loads in L2. A K-major tile may have only its first `used` rows loaded.
     """
 
     map: TensorMap
@@ -53,19 +53,22 @@ class Operand:
     rows: Constexpr[int]
     depth: Constexpr[int]
     policy: Int64 | None = None
+    used: Int32 | None = None
 
     @staticmethod
-    def of(view: View, rows: int, depth: int, *, l2_fetch: int = 128) -> "Operand":
+    def of(view: View, rows: int, depth: int, *, l2_fetch: int = 128, used: int | None = None) -> "Operand":
         stored, extent, edge = memory_order(view), view.shape[-2], None
         ones, span = (1,) * (len(view.shape) - 2), SPAN_BYTES // view.itemsize
         if is_row_major(view):
             map = tensor_map.tiled(stored, (span, rows, *ones), swizzle=SPAN_BYTES, l2_fetch=l2_fetch)
-            edge = SmallerBox(map, (span, extent % rows or rows, *ones))
+            edge = SmallerBox(map, (span, (extent - 1) % (used or rows) + 1, *ones))
+            map = map if used is None else SmallerBox(map, (span, used, *ones))  # type: ignore[assignment]
         else:
             width = math.gcd(rows, span)
             swizzle = width * view.itemsize
             map = tensor_map.tiled(stored, (width, depth, *ones), swizzle=swizzle * (swizzle > 16), l2_fetch=l2_fetch)
-        return Operand(map, edge, extent, tuple(int(size > 1) for size in stored.shape[:-2]), rows, depth)  # type: ignore[arg-type]
+        batched = tuple(int(size > 1) for size in stored.shape[:-2])
+        return Operand(map, edge, extent, batched, rows, depth, used=used)  # type: ignore[arg-type]
 
     @property
     def maps(self) -> tuple[TensorMap | None, ...]:
@@ -87,9 +90,10 @@ class Operand:
     def panel(self, row: Int32, batch: tuple[Int32, ...]) -> "Panel":
         """The tiles that start at `row`, for all of K."""
         outer = tuple(index * varies for index, varies in zip(batch, self.batched, strict=False))[::-1]
-        inside = cutlass.max(0, cutlass.min(self.extent - row, self.rows))
+        used = self.rows if self.used is None else self.used
+        inside = cutlass.max(0, cutlass.min(self.extent - row, used))
         if self.edge is not None:
-            return Panel(self, tensor_map.select(inside < self.rows, self.edge, self.map), row, outer, inside)
+            return Panel(self, tensor_map.select(inside < used, self.edge, self.map), row, outer, inside)
         width = self.map.box[0]
         return Panel(self, self.map, row, outer, (inside + width - 1) & -width)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from cutlass import Float32, Numeric, TFloat32
 
-from cute_kernels.gemm import architectures, gated, global_sum, matrix_vector, pointwise, repack, splitting
+from cute_kernels.gemm import architectures, gated, global_sum, matrix_vector, narrowing, pointwise, repack, splitting
 from cute_kernels.gemm.arithmetic import Arithmetic
 from cute_kernels.gemm.config import GemmConfig, Tiling
 from cute_kernels.gemm.global_sum import GlobalSum
@@ -60,15 +60,17 @@ class Planner:
         problem = problem.swapped() if config.tiling.swap else problem
         if k > 0 and problem.a.itemsize == 4:
             problem = self._with_float_operands(problem, config.tiling)
+        config = config if narrowing.can_narrow(problem) else replace(config, width=None)
         scheduler = Scheduler.of(problem, config, self.device.sm_count)
         buffer = Placeholder()
         sums = GlobalSum.of(buffer, config.global_split if k else 0, Arithmetic.of(problem).sum_type)
         if k > 0:
-            self.products.append(architectures.launch(problem, config, self.device, scheduler, sums))
+            tiled, dealer = narrowing.narrowed(problem, scheduler) if config.width else (problem, scheduler)
+            self.products.append(architectures.launch(tiled, config, self.device, dealer, sums))
         if sums.parts != 1:
             self.products.append(global_sum.launch(problem, config.tiling, scheduler, sums))
         if sums.parts > 1:
-            self.buffers[buffer] = GlobalSum.nbytes(scheduler)
+            self.buffers[buffer] = GlobalSum.nbytes(scheduler, config.tiling)
 
     def _with_float_operands(self, problem: Problem, tiling: Tiling) -> Problem:
         """How float32 operands are prepared depends on the kernel, and on which of them is its first."""

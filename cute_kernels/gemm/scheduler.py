@@ -98,7 +98,7 @@ class Scheduler:
     def of(problem: Problem, config: GemmConfig, sm_count: int) -> "Scheduler":
         tiling, (m, n, _) = config.tiling, problem.sizes
         rows = ceil_div(m, tiling.rows * config.multicast[0])
-        columns = ceil_div(n, tiling.cols * config.multicast[1])
+        columns = ceil_div(n, config.cols * config.multicast[1])
         resident, steps = resident_clusters(sm_count, math.prod(config.multicast)), problem.steps(tiling)
         tiles = whole_units = rows * columns * math.prod(problem.batch)
         if config.global_split > 1:
@@ -109,7 +109,7 @@ class Scheduler:
             raise ValueError(f"the product has {units} tiles and the limit is 2**30; split the batch")
         band = min(config.band, rows)
         return Scheduler(
-            (tiling.rows, tiling.cols),
+            (tiling.rows, config.cols),
             units,
             # A cluster has one inbox for partial sums, so it takes one unit.
             units if config.cluster_split > 1 else min(units, resident),

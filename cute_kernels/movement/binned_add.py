@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Constexpr, Float32, Int32, Uint32, const_expr, range_constexpr
+from cutlass import Boolean, Float32, Int32, Uint32, range_constexpr
 
 from cute_kernels.indexing import ceil_div
 from cute_kernels.movement.index import Index
@@ -21,7 +21,7 @@ from primitives import grid, smem, threads
 _THREADS = 1024
 _KEYS = 4
 _BATCH = 2
-_BINS = 128
+_SHORT_ROW_LANES = 32
 _LEAST_TEAM_SHIFT, _MOST_TEAM_SHIFT = 4, 8
 _MOST_ENTRIES = 2**14
 
@@ -84,7 +84,7 @@ def _take(counter: cute.Pointer, amount: Int32 | int) -> Int32:
 
 
 @cute.jit
-def _list_rows(lists: Lists, index: Index, bins: Bins, strip: Strip, keys: Constexpr[int]) -> Int32:
+def _list_rows(lists: Lists, index: Index, bins: Bins, strip: Strip) -> Int32:
     """Wait for the kernel before, fill `grouped` and `runs`, and return the number of entries."""
     thread = cute.arch.thread_idx()[0]
     index.prefetch(cute.arch.block_idx()[0] * _THREADS + thread)
@@ -92,14 +92,14 @@ def _list_rows(lists: Lists, index: Index, bins: Bins, strip: Strip, keys: Const
         (lists.length + word).store(Int32(0))
     threads.sync()
     grid.follow_previous()
-    for first in cutlass.range(thread, index.length, keys * _THREADS, unroll=1):
-        positions = [first + i * _THREADS for i in range(keys)]
+    for first in cutlass.range(thread, index.length, _KEYS * _THREADS, unroll=1):
+        positions = [first + i * _THREADS for i in range(_KEYS)]
         numbers = [index.number(position) for position in positions]
-        for i in range_constexpr(keys):
+        for i in range_constexpr(_KEYS):
             target = Int32(numbers[i])
             if bins.owns(target) & index.is_valid(positions[i], numbers[i]):
-                # A line holds too little of a strip of narrow columns to repay this.
-                if const_expr(strip.rows.parts == 1):
+                # A line holds too little of a long row's strip of narrow columns to repay this.
+                if (strip.rows.lanes <= _SHORT_ROW_LANES) | (strip.rows.parts == 1):
                     strip.prefetch(positions[i], target)
                 _take(lists.runs + (target >> bins.bits), 1)
                 (lists.found + _take(lists.length, 1)).store(_pack(target >> bins.bits, positions[i]))
@@ -154,11 +154,11 @@ def _sum_share(strip: Strip, lists: Lists, bins: Bins, begin: Int32, end: Int32)
 
 
 @cute.kernel
-def add_binned(rows: Rows, index: Index, bins: Bins, keys: Constexpr[int]) -> None:
+def add_binned(rows: Rows, index: Index, bins: Bins) -> None:
     group, thread = cute.arch.block_idx()[0] >> bins.bits, cute.arch.thread_idx()[0]
     team_size, lists = 1 << bins.shift, Lists.of(rows, index, bins)
     strip = rows.strip((group << bins.shift) + (thread & team_size - 1))
-    length = _list_rows(lists, index, bins, rows.strip(group << bins.shift), keys)
+    length = _list_rows(lists, index, bins, rows.strip(group << bins.shift))
     share = ((length << bins.shift) + _THREADS - 1) >> _THREADS.bit_length() - 1
     begin = (thread >> bins.shift) * share
     end = cutlass.min(begin + share, length)
@@ -183,7 +183,7 @@ def split(rows: Rows, index: Index, device: Device) -> tuple[Bins, int]:
     shift = max(shift, (ceil_div(rows.lanes, device.sm_count) - 1).bit_length())
     shift = min(shift, (rows.lanes - 1).bit_length(), _MOST_TEAM_SHIFT)
     groups = ceil_div(rows.lanes, 1 << shift)
-    bits = max(min(device.sm_count // groups, _BINS), 1).bit_length() - 1
+    bits = max(device.sm_count // groups, 1).bit_length() - 1
     return Bins(bits, ceil_div(index.limit, 1 << bits), shift), groups
 
 
@@ -200,6 +200,4 @@ def launch(rows: Rows, index: Index, device: Device) -> Launch:
     """The launch for `rows` of which each thread takes at most four elements."""
     bins, groups = split(rows, index, device)
     shared, blocks = _shared_bytes(rows, index, bins), groups << bins.bits
-    return Launch(
-        add_binned, rows, index, bins, _KEYS, grid=blocks, block=_THREADS, shared_bytes=shared, dependent=True
-    )
+    return Launch(add_binned, rows, index, bins, grid=blocks, block=_THREADS, shared_bytes=shared, dependent=True)

@@ -67,6 +67,8 @@ def _16_bit_methods(rows_of: Callable[..., Rows], index: Index, scratch: Scratch
     elements, pooled = long.lanes * long.share, partial(atomic_add.pooled_launches, rows, index, scratch)
     if binned_add.fits(rows, index, device):
         methods["binned"] = Method(_binned_time(rows, index, device), lambda: [binned_add.launch(rows, index, device)])
+    if binned_add.fits(long, index, device):
+        methods["binned4"] = Method(1e9, lambda: [binned_add.launch(long, index, device)])
     if 4 * index.limit * elements <= MAX_UNITS:
         methods["pooled"] = Method(_pooled_time(rows, index), partial(pooled, owned=False))
     if 4 * index.length * elements <= MAX_UNITS and index.limit <= max(_FEW_OWNERS, index.length * elements):

@@ -42,6 +42,10 @@ class SmallerBox:
     map: TensorMap
     box: tuple[int, ...]
 
+    @property
+    def dtype(self) -> type[Numeric]:
+        return self.map.dtype
+
 
 @dataclass(frozen=True)
 class AnyWalk:

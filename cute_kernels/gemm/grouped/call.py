@@ -89,8 +89,8 @@ def check_config(config: object) -> None:
         return
     if not isinstance(config, GemmConfig):
         raise TypeError(f"config is {config!r}; pass a ck.GemmConfig or None")
-    if config.tiling.schedule == "multistage" or config.cluster_split * config.global_split > 1:
-        raise ValueError(f"config is {config}; ck.grouped_gemm needs a schedule with TMA, and no split of K")
+    if config.tiling.schedule == "multistage" or config.cluster_split * config.global_split > 1 or config.width:
+        raise ValueError(f"config is {config}; ck.grouped_gemm needs a schedule with TMA, no split of K and no width")
 
 
 def _check_limits(x: Operands, device: Device) -> None:

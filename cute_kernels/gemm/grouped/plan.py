@@ -9,7 +9,7 @@ from cute_kernels.gemm import architectures, pointwise
 from cute_kernels.gemm.config import GemmConfig, Tiling
 from cute_kernels.gemm.global_sum import GlobalSum
 from cute_kernels.gemm.grouped import choice
-from cute_kernels.gemm.grouped.consumer import NarrowingConsumer
+from cute_kernels.gemm.grouped.consumer import GroupConsumer
 from cute_kernels.gemm.grouped.groups import table_bytes
 from cute_kernels.gemm.grouped.operands import GatheredRows, GroupRows, GroupTerms, weights
 from cute_kernels.gemm.grouped.output import GroupOutput
@@ -48,7 +48,7 @@ class GroupedPlanner(Planner):
             problem,
             make_b=partial(weights, read_once=choice.reads_weights_once(problem, config)),
             make_output=partial(GroupOutput.of, swap=swap),
-            consumer=NarrowingConsumer if swap else Consumer,
+            consumer=GroupConsumer if swap else Consumer,
         )
         self._launch(problem.swapped() if swap else problem, config, scheduler)
 
