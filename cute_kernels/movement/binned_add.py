@@ -12,6 +12,7 @@ import cutlass.cute as cute
 from cutlass import Boolean, Float32, Int32, Uint32, range_constexpr
 
 from cute_kernels.indexing import ceil_div
+from cute_kernels.lanes import lowest_bit
 from cute_kernels.movement.index import Index
 from cute_kernels.movement.rows import Rows, Strip
 from cute_kernels.runtime.device import Device
@@ -92,17 +93,21 @@ def _list_rows(lists: Lists, index: Index, bins: Bins, strip: Strip) -> Int32:
         (lists.length + word).store(Int32(0))
     threads.sync()
     grid.follow_previous()
-    for first in cutlass.range(thread, index.length, _KEYS * _THREADS, unroll=1):
-        positions = [first + i * _THREADS for i in range(_KEYS)]
-        numbers = [index.number(position) for position in positions]
-        for i in range_constexpr(_KEYS):
-            target = Int32(numbers[i])
-            if bins.owns(target) & index.is_valid(positions[i], numbers[i]):
-                # A line holds too little of a long row's strip of narrow columns to repay this.
-                if (strip.rows.lanes <= _SHORT_ROW_LANES) | (strip.rows.parts == 1):
-                    strip.prefetch(positions[i], target)
-                _take(lists.runs + (target >> bins.bits), 1)
-                (lists.found + _take(lists.length, 1)).store(_pack(target >> bins.bits, positions[i]))
+    # Few of a thread's rows are this block's, so it first only notes which.
+    owned = Int32(0)
+    for first in cutlass.range(0, index.length, _KEYS * _THREADS, unroll=1):
+        hits = [Int32(bins.owns(Int32(index.number(first + i * _THREADS + thread)))) << i for i in range(_KEYS)]
+        owned |= sum(hits) << (first >> _THREADS.bit_length() - 1)
+    while owned != 0:
+        position = lowest_bit(owned) * _THREADS + thread
+        target = index.row(position)
+        if target < index.limit:
+            # A line holds too little of a long row's strip of narrow columns to repay this.
+            if (strip.rows.lanes <= _SHORT_ROW_LANES) | (strip.rows.parts == 1):
+                strip.prefetch(position, target)
+            _take(lists.runs + (target >> bins.bits), 1)
+            (lists.found + _take(lists.length, 1)).store(_pack(target >> bins.bits, position))
+        owned &= owned - 1
     threads.sync()
     for slot in cutlass.range(thread, bins.slots, _THREADS, unroll=1):
         size = (lists.runs + slot).load()

@@ -67,8 +67,6 @@ def _16_bit_methods(rows_of: Callable[..., Rows], index: Index, scratch: Scratch
     elements, pooled = long.lanes * long.share, partial(atomic_add.pooled_launches, rows, index, scratch)
     if binned_add.fits(rows, index, device):
         methods["binned"] = Method(_binned_time(rows, index, device), lambda: [binned_add.launch(rows, index, device)])
-    if binned_add.fits(long, index, device):
-        methods["binned4"] = Method(1e9, lambda: [binned_add.launch(long, index, device)])
     if 4 * index.limit * elements <= MAX_UNITS:
         methods["pooled"] = Method(_pooled_time(rows, index), partial(pooled, owned=False))
     if 4 * index.length * elements <= MAX_UNITS and index.limit <= max(_FEW_OWNERS, index.length * elements):
@@ -128,15 +126,18 @@ def _pooled_time(rows: Rows, index: Index) -> float:
 
 def _owned_time(rows: Rows, index: Index) -> float:
     threads = 3.0 * index.length * rows.lanes / _MEGA
-    return 3.7 + _pool_time(rows, index.length) + threads + 1.45 * _memory_time(rows, index)
+    crowding = 0.85 * max(0, 4 * index.length * rows.lanes * rows.share / _MEGA - 4)
+    return 3.7 + _pool_time(rows, index.length) + crowding + threads + 1.45 * _memory_time(rows, index)
 
 
 def _sparing_time(rows: Rows, index: Index) -> float:
-    return 6.7 + index.length * (77 + rows.lanes * (9.8 + 1.1 * rows.parts)) / _MEGA + 0.3 * _memory_time(rows, index)
+    shared = -math.expm1(-index.length / index.limit)
+    threads = index.length * (87 + rows.lanes * (2.9 * rows.parts + 12.2 * shared)) / _MEGA
+    return 6.3 + 0.84 * (shared + _memory_time(rows, index)) + threads
 
 
 def _binned_time(rows: Rows, index: Index, device: Device) -> float:
     bins, _ = binned_add.split(rows, index, device)
     terms = (index.length << bins.shift) / min(1 << bins.bits, index.limit)
-    listing = 0.19 * index.length / 1000 + 0.07 * math.log2(1 + index.length / index.limit)
+    listing = 0.12 * index.length / 1000 + 0.07 * math.log2(1 + index.length / index.limit)
     return 2.3 + listing + 1.4 * _memory_time(rows, index) + 0.22 * rows.parts * terms / 1000
