@@ -42,7 +42,7 @@ CANDIDATES = [
         (128, 128, "cooperative", True, (16, 32, 48, 64)),
         (128, 64, "cooperative", True, (80, 96, 112, 144, 160)),
         (128, 64, "overlapped", True, (208, 256)),
-        (256, 64, "cooperative", True, (160, 208)),
+        (256, 64, "cooperative", True, (160,)),
         (192, 64, "cooperative", True, (96, 192)),
         (64, 128, "cooperative", False, (16, 32, 48, 64, 96, 128)),
         (64, 64, "cooperative", False, (192, 256)),

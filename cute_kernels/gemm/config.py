@@ -105,10 +105,8 @@ class Tiling(Drawable):
 
     @property
     def widths(self) -> range:
-        """What `GemmConfig.width` may be."""
-        return (
-            range(self.cols // 32 * 16 + 16, self.cols + 1, 16) if self.on_wgmma and self.cols % 16 == 0 else range(0)
-        )
+        """What `GemmConfig.width` may be. Each adds up to a tenth of a second to the compile."""
+        return range(max(8, self.cols - 56), self.cols + 1, 8) if self.on_wgmma and self.cols % 16 == 0 else range(0)
 
     @property
     def sums_in_cluster(self) -> bool:

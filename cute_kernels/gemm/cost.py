@@ -1,6 +1,7 @@
 """Choose a configuration from the shapes alone, with no autotuning."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,14 +21,18 @@ from primitives import View
 
 _MULTICASTS = ((1, 1), (2, 1), (1, 2), (3, 1), (1, 3), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4))
 _CLUSTER_SPLITS = (1, 2, 3, 4, 6, 8)
-# A block prefetches its share of a quarter of its K, within these depths. The bytes have bounds too.
+# The waves of blocks that a global split aims to fill.
+_AIMS = (0, 0.5, 1, 2, 3)
+# With a shorter side, a product waits for memory. A block then prefetches its share of a quarter of its K.
+_STREAMING_SIDE = 256
 _PREFETCH_DEPTHS, _LEAST_PREFETCH, _MOST_PREFETCH, _MOST_PREFETCH_IN_CLUSTER = (256, 512), 16 << 10, 64 << 10, 40 << 10
 # With less K, it costs more to write parts of sectors than to multiply a few more columns.
 _LONG_K = 1024
-_CLUSTER_DOUBT = 0.1
+# The microseconds by which a narrowed tile must win, since its kernel takes twice as long to compile.
+_NARROWING_MARGIN = 0.3
 # The most that block scales add to two stages.
 _SCALE_BYTES = 8192
-_L2_BYTES = 32 << 20
+_L2_BYTES, _RESIDENT_BYTES = 32 << 20, 8 << 20
 # The microseconds that an SM spends on the activation of 1024 sums, estimated from the instructions.
 _RELU_TIME, _ACTIVATION_TIME = 0.008, 0.09
 # And on loading their residual, or keeping them.
@@ -38,31 +43,34 @@ _GATE_LAUNCH, _GATE_TIME = 1.5, 0.003
 _ACTIVATION_REGISTERS, _STRIDED_REGISTERS, _DIRECT_REGISTERS = 48, 64, 80
 
 
+@functools.cache
+def _launches(tiling: Tiling, split: bool) -> list[GemmConfig]:
+    def fits(slices: int) -> bool:
+        memories = (SharedMemory.of(tiling, size, slices, split * tiling.b_bytes) for size in (2, 4))
+        return all(memory.stages_within(SHARED_BYTES - _SCALE_BYTES) >= 2 for memory in memories)
+
+    clusters = itertools.product(_MULTICASTS, list(filter(fits, _CLUSTER_SPLITS if tiling.sums_in_cluster else (1,))))
+    return [GemmConfig(tiling, shape, slices) for shape, slices in clusters if math.prod(shape) * slices <= MAX_CLUSTER]
+
+
 class Menu:
     """Every way to launch some tilings. Each appears with no global split, and with several sizes of one."""
 
     def __init__(self, tilings: Sequence[Tiling], sm_count: int, split: bool = False, narrows: bool = False) -> None:
         """With `split`, a stage holds both parts of the second operand. With `narrows`, large swapped tiles do."""
-        launches = [
-            GemmConfig(tiling, multicast, slices, width=width)
-            for tiling in tilings
-            for width in (tiling.widths if narrows and tiling.swap and tiling.accumulators > 64 else (None,))
-            for multicast in _MULTICASTS
-            for slices in (_CLUSTER_SPLITS if tiling.sums_in_cluster else (1,))
-            if math.prod(multicast) * slices <= MAX_CLUSTER
-            and all(
-                SharedMemory.of(tiling, size, slices, split * tiling.b_bytes).stages_within(SHARED_BYTES - _SCALE_BYTES)
-                > 1
-                for size in (2, 4)
-            )
+        launches = [launch for tiling in tilings for launch in _launches(tiling, split)]
+        # A width of 0 stands for none.
+        widths = [
+            e.tiling.widths if narrows and e.tiling.swap and e.tiling.accumulators > 64 else [0] for e in launches
         ]
-        # The waves of blocks that a global split aims to fill.
-        aims = (0, 0.5, 1, 2, 3)
+        copies = [len(each) * len(_AIMS) for each in widths]
         self.tilings = tuple(tilings)
-        self.entries = [launch for launch in launches for _ in aims]
-        self.configs = Configs(launches, sm_count, len(aims), split)
-        self.can_gate = np.repeat([gated.suits(e.tiling) and e.cluster_split == 1 for e in launches], len(aims))
-        self.aims = np.tile(aims, len(launches))
+        self.entries = [launch for launch, count in zip(launches, copies, strict=True) for _ in range(count)]
+        self.widths = np.repeat([width for each in widths for width in each], len(_AIMS))
+        self.configs = Configs(launches, sm_count, np.array(copies), split)
+        self.configs.cols = np.where(self.widths, self.widths, self.configs.cols)
+        self.can_gate = np.repeat([gated.suits(e.tiling) and e.cluster_split == 1 for e in launches], copies)
+        self.aims = np.resize(_AIMS, len(self.entries))
 
     def rank(self, shape: Shape, constants: Constants) -> tuple[Array, Array]:
         """Each entry's estimated time, infinite if it does not apply, and its global split."""
@@ -71,23 +79,23 @@ class Menu:
         wanted = self.aims * configs.capacity // configs.waves(shape)[1]
         splits = np.maximum(1, np.minimum(wanted, steps // configs.cluster_split))
         times = microseconds(shape, configs, splits, constants)
-        # Where the model sees a tie, the smaller cluster is the safer choice: it leaves fewer SMs unused.
-        times = times * (1 + _CLUSTER_DOUBT * (configs.sm_count - configs.capacity) / configs.sm_count)
+        times = times + _NARROWING_MARGIN * (self.widths > 0)
         return np.where(configs.cluster_split <= steps, times, np.inf), splits
 
     def config(self, index: int, global_split: int, shape: Shape) -> GemmConfig:
         """An entry with the settings that follow from simple rules."""
-        entry = self.entries[index]
+        entry = replace(self.entries[index], width=int(self.widths[index]) or None)
         tiling = entry.tiling
         steps = ceil_div(math.ceil(shape.k), tiling.depth * entry.cluster_split)
         whole_waves, last_blocks = (int(count[index]) for count in self.configs.waves(shape))
         split_waves = math.ceil(last_blocks * global_split / self.configs.capacity[index])
         down, across = (min(16, tiles[index]) for tiles in self.configs.tiles(shape))
         shared_rows = tiling.rows / across + entry.cols / down
-        depth = np.clip(shape.k / (4 * entry.cluster_split), *_PREFETCH_DEPTHS)
+        streaming = min(shape.m, shape.n) < _STREAMING_SIDE
+        depth = np.clip(streaming * shape.k / (4 * entry.cluster_split), *_PREFETCH_DEPTHS)
         most = _MOST_PREFETCH if entry.multicast == (1, 1) else _MOST_PREFETCH_IN_CLUSTER
         out_bytes = shape.batch * shape.m * shape.n * shape.out_itemsize
-        return replace(
+        config = replace(
             entry,
             global_split=global_split,
             stages=max(2, min(whole_waves * steps + split_waves * ceil_div(steps, global_split), MAX_STAGES)),
@@ -95,6 +103,17 @@ class Menu:
             prefetch=int(np.clip(2 * depth * shared_rows, _LEAST_PREFETCH, most)),
             evict_output=out_bytes > _L2_BYTES and shape.k < 512,
         )
+        return _by_whole_rows(config) if out_bytes > _L2_BYTES and _suits_whole_rows(config, shape) else config
+
+
+def _suits_whole_rows(config: GemmConfig, shape: Shape) -> bool:
+    paired = math.prod(config.multicast) == 2 and not config.tiling.swap
+    return paired and shape.m >= 2 * BAND_ROWS and 2 * shape.n * shape.k <= _RESIDENT_BYTES and shape.k <= 2 * _LONG_K
+
+
+def _by_whole_rows(config: GemmConfig) -> GemmConfig:
+    """With `b` staying in L2, a wave writes a few whole rows of the output, which is what memory takes fastest."""
+    return replace(config, multicast=(2, 1), band=max(1, 256 // config.tiling.rows), evict_output=True)
 
 
 def shape_of(problem: Problem) -> Shape:

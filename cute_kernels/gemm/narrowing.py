@@ -80,7 +80,8 @@ class NarrowingConsumer(Consumer):
 
     @property
     def widths(self) -> range:
-        return self.tiling.widths
+        # Integers go in multiples of 16.
+        return self.tiling.widths[::-2][::-1] if self.pipeline.arithmetic.signed else self.tiling.widths
 
     def finish(self, acc: cute.Tensor, fetched: Fetched, subtile: Subtile, corner: Corner) -> cute.TensorSSA:
         return _ending_at(self.epilogue, corner.batch[-1]).finish(subtile.of(acc).load(), fetched, subtile, corner)

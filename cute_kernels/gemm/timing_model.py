@@ -26,64 +26,64 @@ class Constants:
     """Times are in microseconds. tools/tune_gemm.py fits the values to measurements."""
 
     launch: float = 1.52
-    cluster_launch: float = 0.00871
-    crowded_launch: float = 0.379
-    mma_cycle: float = 0.000522
-    mma_slowdown: float = 0.163
-    shared_read_cycle: float = 0.000737
-    step_overhead: float = 0.0106
-    issue_row: float = 0.000859
-    empty_row: float = 0.00251
-    straddle_row: float = 0.000336
-    split_sector_row: float = 0.000301
-    l2_megabyte: float = 0.165
-    l2_straddle: float = 0.0503
-    l2_split_sector: float = 0.00817
-    l2_miss_megabyte: float = 0.002
-    multicast_merging: float = 0.77
-    miss_latency: float = 0.0833
-    split_wave: float = 2.08
-    transposed_write: float = 0.715
-    paired_crowding: float = 0.129
-    power_megabyte: float = 0.00225
+    cluster_launch: float = 0.00714
+    crowded_launch: float = 0.38
+    mma_cycle: float = 0.00052
+    mma_slowdown: float = 0.172
+    shared_read_cycle: float = 0.000735
+    step_overhead: float = 0.0119
+    issue_row: float = 0.000856
+    empty_row: float = 0.00252
+    straddle_row: float = 0.00035
+    split_sector_row: float = 0.000295
+    l2_megabyte: float = 0.166
+    l2_straddle: float = 0.0485
+    l2_split_sector: float = 0.00572
+    l2_miss_megabyte: float = 0.00237
+    multicast_merging: float = 0.793
+    miss_latency: float = 0.0577
+    split_wave: float = 2.04
+    transposed_write: float = 0.848
+    paired_crowding: float = 0.131
+    power_megabyte: float = 0.00207
     strided_exposure: float = 1.64
-    miss_megabyte: float = 1.85
+    miss_megabyte: float = 1.42
     tight_registers: float = 0.589
-    ragged_write: float = 0.254
-    latency: float = 0.896
-    multicast_latency: float = 0.0663
-    step_sharpness: float = 5.57
-    dram_megabyte: float = 0.285
-    dram_short_rows: float = 0.003
-    dram_many_rows: float = 0.0429
-    dram_straddle: float = 0.0656
-    dram_reread: float = 2.29
-    dram_write_megabyte: float = 0.193
-    write_split_sector: float = 1.37
-    dram_partial_megabyte: float = 0.537
-    dram_sharpness: float = 3.13
-    tile_overhead: float = 0.143
-    store_subtile: float = 0.000826
-    store_kilobyte: float = 0.0158
-    store_megabyte: float = 0.124
-    transposed_store: float = 0.103
+    ragged_write: float = 0.292
+    latency: float = 0.934
+    multicast_latency: float = 0.0558
+    step_sharpness: float = 5.74
+    dram_megabyte: float = 0.286
+    dram_short_rows: float = 0.00255
+    dram_many_rows: float = 0.0385
+    dram_straddle: float = 0.0673
+    dram_reread: float = 2.26
+    dram_write_megabyte: float = 0.178
+    write_split_sector: float = 1.5
+    dram_partial_megabyte: float = 0.49
+    dram_sharpness: float = 3.17
+    tile_overhead: float = 0.142
+    store_subtile: float = 0.000825
+    store_kilobyte: float = 0.0168
+    store_megabyte: float = 0.112
+    transposed_store: float = 0.0801
     strided_store: float = 0.21
-    overlapped_exposure: float = 0.6
-    pingpong_exposure: float = 0.44
-    exchange: float = 0.0997
-    exchange_kilobyte: float = 0.0331
-    exchange_sender: float = 0.0269
+    overlapped_exposure: float = 0.602
+    pingpong_exposure: float = 0.422
+    exchange: float = 0.107
+    exchange_kilobyte: float = 0.0327
+    exchange_sender: float = 0.0272
     reduce: float = 1.02
-    reduce_megabyte: float = 0.347
-    reduce_spill: float = 0.626
+    reduce_megabyte: float = 0.361
+    reduce_spill: float = 0.525
     reduce_part: float = 0.136
-    span_latency: float = 0.0233
-    promote_col: float = 0.000483
-    fragment_latency: float = 0.0659
-    split_latency: float = 0.0867
+    span_latency: float = 0.0231
+    promote_col: float = 0.000479
+    fragment_latency: float = 0.0661
+    split_latency: float = 0.0862
     scale_factor: float = 0.00875
-    waiting_mma: float = 0.812
-    shared_pause: float = 1.24
+    waiting_mma: float = 0.817
+    shared_pause: float = 1.26
     copy_launch: float = 1.75
     copy_megabyte: float = 0.29
 
@@ -116,9 +116,9 @@ class Shape:
 
 
 class Configs:
-    """The fields of some configurations, as arrays in which each appears `copies` times running."""
+    """The fields of some configurations, as arrays in which each has its number of `copies` running."""
 
-    def __init__(self, configs: Sequence[GemmConfig], sm_count: int, copies: int = 1, split: bool = False) -> None:
+    def __init__(self, configs: Sequence[GemmConfig], sm_count: int, copies: Any = 1, split: bool = False) -> None:
         def column(values: Sequence[float]) -> Array:
             return np.array(values, dtype=np.float64).repeat(copies)
 

@@ -13,7 +13,7 @@ from cute_kernels.testing.fixtures import fuzz
 from tests.gemm.support import BF16, FP32, launches, plain
 
 pytestmark = pytest.mark.backends("sm_90a", sm_count=4)
-NARROW = ck.GemmConfig(ck.Tiling(64, 96, swap=True), width=80)
+NARROW = ck.GemmConfig(ck.Tiling(64, 96, swap=True), width=72)
 
 
 @pytest.mark.parametrize(
@@ -71,6 +71,6 @@ def test_the_widths_share_a_kernel(backend):
 
 
 def test_a_width_is_checked_and_survives_a_torch_operator():
-    with pytest.raises(ValueError, match=r"width is 48.*\[None, 64, 80, 96\]"):
-        replace(NARROW, width=48)
+    with pytest.raises(ValueError, match=r"width is 32.*\[None, 40, 48, 56, 64, 72, 80, 88, 96\]"):
+        replace(NARROW, width=32)
     assert ck.GemmConfig.from_numbers(NARROW.to_numbers()) == NARROW
