@@ -85,6 +85,36 @@ def _take(counter: cute.Pointer, amount: Int32 | int) -> Int32:
 
 
 @cute.jit
+def _note_row(lists: Lists, index: Index, bins: Bins, strip: Strip, position: Int32, target: Int32) -> None:
+    if target < index.limit:
+        # A line holds too little of a long row's strip of narrow columns to repay this.
+        if (strip.rows.lanes <= _SHORT_ROW_LANES) | (strip.rows.parts == 1):
+            strip.prefetch(position, target)
+        _take(lists.runs + (target >> bins.bits), 1)
+        (lists.found + _take(lists.length, 1)).store(_pack(target >> bins.bits, position))
+
+
+@cute.jit
+def _find_rows(lists: Lists, index: Index, bins: Bins, strip: Strip) -> None:
+    """Few of a thread's rows are this block's. With a long index, it saves instructions to mark those first."""
+    thread = cute.arch.thread_idx()[0]
+    if index.length <= _KEYS * _THREADS:
+        targets = [index.row(i * _THREADS + thread) for i in range(_KEYS)]
+        for i in range_constexpr(_KEYS):
+            if bins.owns(targets[i]):
+                _note_row(lists, index, bins, strip, i * _THREADS + thread, targets[i])
+    else:
+        owned = Int32(0)
+        for first in cutlass.range(0, index.length, _KEYS * _THREADS, unroll=1):
+            hits = [Int32(bins.owns(Int32(index.number(first + i * _THREADS + thread)))) << i for i in range(_KEYS)]
+            owned |= sum(hits) << (first >> _THREADS.bit_length() - 1)
+        while owned != 0:
+            position = lowest_bit(owned) * _THREADS + thread
+            _note_row(lists, index, bins, strip, position, index.row(position))
+            owned &= owned - 1
+
+
+@cute.jit
 def _list_rows(lists: Lists, index: Index, bins: Bins, strip: Strip) -> Int32:
     """Wait for the kernel before, fill `grouped` and `runs`, and return the number of entries."""
     thread = cute.arch.thread_idx()[0]
@@ -93,21 +123,7 @@ def _list_rows(lists: Lists, index: Index, bins: Bins, strip: Strip) -> Int32:
         (lists.length + word).store(Int32(0))
     threads.sync()
     grid.follow_previous()
-    # Few of a thread's rows are this block's, so it first only notes which.
-    owned = Int32(0)
-    for first in cutlass.range(0, index.length, _KEYS * _THREADS, unroll=1):
-        hits = [Int32(bins.owns(Int32(index.number(first + i * _THREADS + thread)))) << i for i in range(_KEYS)]
-        owned |= sum(hits) << (first >> _THREADS.bit_length() - 1)
-    while owned != 0:
-        position = lowest_bit(owned) * _THREADS + thread
-        target = index.row(position)
-        if target < index.limit:
-            # A line holds too little of a long row's strip of narrow columns to repay this.
-            if (strip.rows.lanes <= _SHORT_ROW_LANES) | (strip.rows.parts == 1):
-                strip.prefetch(position, target)
-            _take(lists.runs + (target >> bins.bits), 1)
-            (lists.found + _take(lists.length, 1)).store(_pack(target >> bins.bits, position))
-        owned &= owned - 1
+    _find_rows(lists, index, bins, strip)
     threads.sync()
     for slot in cutlass.range(thread, bins.slots, _THREADS, unroll=1):
         size = (lists.runs + slot).load()

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import cutlass
 import cutlass.cute as cute
-from cutlass import Boolean, Int32, Int64, Uint32, Uint64
+from cutlass import Int32, Int64, Uint32, Uint64
 
 from cute_kernels.runtime.arguments import Address
 from primitives import View, memory
 
-_LINE_NUMBERS = 4
+_SECTOR_NUMBERS = 4
 
 
 @dataclass(frozen=True)
@@ -30,19 +30,17 @@ class Index:
 
     @cute.jit
     def prefetch(self, thread: Int32) -> None:
-        """Start fetching it into L2, with one of each `_LINE_NUMBERS` numbers for each thread."""
-        if thread * _LINE_NUMBERS < self.length:
-            memory.prefetch(self._at(thread * _LINE_NUMBERS))
+        """Start fetching it into L2, a sector for each thread."""
+        if thread * _SECTOR_NUMBERS < self.length:
+            memory.prefetch(self._at(thread * _SECTOR_NUMBERS))
 
     def number(self, position: Int32) -> Uint32 | Uint64:
         """The number at a position, or the last one if the position is past the end."""
         unsigned = Uint64 if self.start.dtype.width == 64 else Uint32
         return unsigned(self._at(position).load())
 
-    def is_valid(self, position: Int32, number: Uint32 | Uint64) -> Boolean:
-        return (position < self.length) & (number < type(number)(self.limit))
-
     def row(self, position: Int32) -> Int32:
         """The row at a position, or `limit` if the number is invalid or the position is past the end."""
         number = self.number(position)
-        return Int32(cutlass.select_(self.is_valid(position, number), Int32(number), self.limit))
+        valid = (position < self.length) & (number < type(number)(self.limit))
+        return Int32(cutlass.select_(valid, Int32(number), self.limit))

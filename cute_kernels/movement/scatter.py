@@ -125,14 +125,14 @@ def _pooled_time(rows: Rows, index: Index) -> float:
 
 
 def _owned_time(rows: Rows, index: Index) -> float:
-    threads = 3.0 * index.length * rows.lanes / _MEGA
+    threads = (3.0 + 2.0 * (rows.width == 1)) * index.length * rows.lanes / _MEGA
     crowding = 0.85 * max(0, 4 * index.length * rows.lanes * rows.share / _MEGA - 4)
     return 3.7 + _pool_time(rows, index.length) + crowding + threads + 1.45 * _memory_time(rows, index)
 
 
 def _sparing_time(rows: Rows, index: Index) -> float:
     shared = -math.expm1(-index.length / index.limit)
-    threads = index.length * (87 + rows.lanes * (2.9 * rows.parts + 12.2 * shared)) / _MEGA
+    threads = index.length * (87 + rows.lanes * (2.4 * rows.parts + 12.2 * shared)) / _MEGA
     return 6.3 + 0.84 * (shared + _memory_time(rows, index)) + threads
 
 
