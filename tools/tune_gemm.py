@@ -78,16 +78,17 @@ WAITING_CONSTANTS = list(asdict(Constants())).index("span_latency")
 # The model is good to a few percent. These won by less than that in the benchmark, so their menus keep them.
 LARGEST = [Tiling(128, 256, schedule="overlapped"), Tiling(256, 192)]
 KEPT = {
+    768: [Tiling(128, 144, schedule="pingpong")],
     1280: [Tiling(64, 128, 128)],
     4608: [
         Tiling(64, 16, 256, swap=True),
-        *(Tiling(128, cols, schedule="pingpong") for cols in (128, 208)),
+        *(Tiling(128, cols, schedule="pingpong") for cols in (128, 192, 208)),
         LARGEST[0],
         Tiling(256, 208),
     ],
     9216: [Tiling(64, 128, swap=True), *LARGEST],
     2**31: [Tiling(64, 32, 128, swap=True), *LARGEST],
-    "PROMOTED": [Tiling(64, 64, 128), Tiling(128, 192), Tiling(256, 128)],
+    "PROMOTED": [Tiling(64, 32, 128, swap=True), Tiling(64, 64, 128), Tiling(128, 192), Tiling(256, 128)],
     "TRANSPOSING": [Tiling(128, 32, 128), Tiling(128, 256), Tiling(128, 256, swap=True)],
     "SPLIT": [Tiling(128, 128)],
 }

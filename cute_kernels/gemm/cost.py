@@ -183,8 +183,9 @@ def _tilings(problem: Problem) -> tuple[Tiling, ...]:
     if problem.precision == "split":
         return menus.SPLIT
     if Arithmetic.of(problem).promoted:
-        # A tile that crosses blocks of scales at many places has no registers for their products.
-        return tuple(t for t in menus.PROMOTED if t.swap or t.cols % 32 == 0 or not problem.has_block_scales)
+        # A tile that meets many blocks of scales has no registers for their products.
+        few = tuple(t for t in menus.PROMOTED if (t.cols <= 128 if t.swap else t.cols % 32 == 0))
+        return few if problem.has_block_scales else menus.PROMOTED
     if Arithmetic.of(problem).through_registers or Arithmetic.of(problem.swapped()).through_registers:
         return menus.TRANSPOSING
     tilings = menus.for_columns(problem.sizes[1], grain(shape_of(problem), problem.gated or problem.a.itemsize == 1))

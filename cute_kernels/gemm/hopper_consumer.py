@@ -91,6 +91,8 @@ class Consumer:
             and self.epilogue.dtype.width == 16
             and not tiling.sums_in_cluster
         )
+        # With block scales, the tensor cores would wait for the instructions at the top of the loop.
+        unroll = 2 if leads and self.pipeline.scales is not None else 1
         acc = cute.make_rmem_tensor(tiling.accumulators, arithmetic.sum_type)
         values = cute.make_rmem_tensor(tiling.accumulators, self.epilogue.dtype)
         first, stride, cursor = scheduler.first_unit(), scheduler.clusters, self.pipeline.ring.start()
@@ -119,7 +121,7 @@ class Consumer:
                 cursor = self.pipeline.ring.next(cursor)
             elif cutlass.const_expr(arithmetic.promoted):
                 acc.fill(0)
-            for step in cutlass.range(int(leads), done.steps, unroll=1):
+            for step in cutlass.range(int(leads), done.steps, unroll=unroll):
                 if cutlass.const_expr(arithmetic.waits):
                     full = spans.multiply(acc, cursor, full, step, done.steps, release)
                 else:

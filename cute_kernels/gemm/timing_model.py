@@ -25,67 +25,70 @@ BAND_ROWS = 2048
 class Constants:
     """Times are in microseconds. tools/tune_gemm.py fits the values to measurements."""
 
-    launch: float = 1.52
-    cluster_launch: float = 0.00714
-    crowded_launch: float = 0.38
-    mma_cycle: float = 0.00052
-    mma_slowdown: float = 0.172
-    shared_read_cycle: float = 0.000735
-    step_overhead: float = 0.0119
-    issue_row: float = 0.000856
-    empty_row: float = 0.00252
-    straddle_row: float = 0.00035
-    split_sector_row: float = 0.000295
-    l2_megabyte: float = 0.166
-    l2_straddle: float = 0.0485
-    l2_split_sector: float = 0.00572
-    l2_miss_megabyte: float = 0.00237
-    multicast_merging: float = 0.793
-    miss_latency: float = 0.0577
-    split_wave: float = 2.04
-    transposed_write: float = 0.848
-    paired_crowding: float = 0.131
-    power_megabyte: float = 0.00207
+    launch: float = 1.23
+    cluster_launch: float = 0.0449
+    crowded_launch: float = 0.256
+    dense_launch: float = 0.177
+    first_row: float = 0.000649
+    ragged_reader: float = 0.00363
+    mma_cycle: float = 0.000522
+    mma_slowdown: float = 0.175
+    shared_read_cycle: float = 0.000613
+    step_overhead: float = 0.0459
+    issue_row: float = 0.000878
+    empty_row: float = 0.0026
+    straddle_row: float = 0.000215
+    split_sector_row: float = 0.000265
+    l2_megabyte: float = 0.169
+    l2_straddle: float = 0.0334
+    l2_split_sector: float = 0.003
+    l2_miss_megabyte: float = 0.00258
+    multicast_merging: float = 0.842
+    miss_latency: float = 0.0512
+    split_wave: float = 2.09
+    transposed_write: float = 0.693
+    paired_crowding: float = 0.0182
+    power_megabyte: float = 0.00112
     strided_exposure: float = 1.64
-    miss_megabyte: float = 1.42
+    miss_megabyte: float = 1.01
     tight_registers: float = 0.589
-    ragged_write: float = 0.292
-    latency: float = 0.934
-    multicast_latency: float = 0.0558
-    step_sharpness: float = 5.74
-    dram_megabyte: float = 0.286
-    dram_short_rows: float = 0.00255
-    dram_many_rows: float = 0.0385
-    dram_straddle: float = 0.0673
-    dram_reread: float = 2.26
-    dram_write_megabyte: float = 0.178
-    write_split_sector: float = 1.5
-    dram_partial_megabyte: float = 0.49
-    dram_sharpness: float = 3.17
-    tile_overhead: float = 0.142
-    store_subtile: float = 0.000825
-    store_kilobyte: float = 0.0168
-    store_megabyte: float = 0.112
-    transposed_store: float = 0.0801
+    ragged_write: float = 0.0836
+    latency: float = 1.02
+    multicast_latency: float = 0.0182
+    step_sharpness: float = 6.21
+    dram_megabyte: float = 0.288
+    dram_short_rows: float = 0.00209
+    dram_many_rows: float = 0.032
+    dram_straddle: float = 0.0498
+    dram_reread: float = 2.52
+    dram_write_megabyte: float = 0.29
+    write_split_sector: float = 0.586
+    dram_partial_megabyte: float = 0.688
+    dram_sharpness: float = 3.13
+    tile_overhead: float = 0.0233
+    store_subtile: float = 0.000745
+    store_kilobyte: float = 0.0177
+    store_megabyte: float = 0.139
+    transposed_store: float = 0.0926
     strided_store: float = 0.21
-    overlapped_exposure: float = 0.602
-    pingpong_exposure: float = 0.422
-    exchange: float = 0.107
-    exchange_kilobyte: float = 0.0327
-    exchange_sender: float = 0.0272
-    reduce: float = 1.02
-    reduce_megabyte: float = 0.361
-    reduce_spill: float = 0.525
-    reduce_part: float = 0.136
-    span_latency: float = 0.0231
-    promote_col: float = 0.000479
-    fragment_latency: float = 0.0661
-    split_latency: float = 0.0862
-    scale_factor: float = 0.00875
-    waiting_mma: float = 0.817
-    shared_pause: float = 1.26
-    copy_launch: float = 1.75
-    copy_megabyte: float = 0.29
+    overlapped_exposure: float = 0.578
+    pingpong_exposure: float = 0.248
+    exchange: float = 0.145
+    exchange_kilobyte: float = 0.0312
+    exchange_sender: float = 0.0119
+    reduce: float = 1.24
+    reduce_megabyte: float = 0.327
+    reduce_spill: float = 0.432
+    reduce_part: float = 0.109
+    span_latency: float = 0.0241
+    promote_col: float = 0.000468
+    fragment_latency: float = 0.0646
+    split_latency: float = 0.0888
+    scale_factor: float = 0.00905
+    waiting_mma: float = 0.818
+    shared_pause: float = 1.27
+    copy_launch: float = 1.73
+    copy_megabyte: float = 0.288
 
 
 @dataclass(frozen=True)
@@ -201,15 +204,26 @@ def microseconds(shape: Shape, configs: Configs, global_split: Array, c: Constan
     # A block that leaves room on its SM lets the next kernel set up beside it.
     two_fit = configs.two_fit & ~((shape.promoted | _fragments(shape, configs)) & (configs.rows > 64))
     all_steps = whole_waves * steps[0] + (split_waves + 1) * steps[2]
-    sparse = 2 * blocks * global_split <= configs.sm_count
+    sparse = 2 * blocks * global_split <= configs.capacity
     roomy = (two_fit & (all_steps <= configs.paired_stages)) | sparse
-    start = c.launch + c.cluster_launch * np.log2(configs.cluster) + c.crowded_launch * ~roomy
+    start = (
+        c.launch + c.cluster_launch * np.log2(configs.cluster) + c.crowded_launch * ~roomy + c.dense_launch * ~sparse
+    )
+    start = start + _first_stage(shape, configs, c)
     waves = waves * (1 + c.paired_crowding * (roomy & ~sparse))
     end = store[2] + c.store_megabyte * written[2]
     part_megabytes = last_blocks / blocks * out_megabytes * 4 * global_split
     spilled = np.maximum(0, part_megabytes - _PARTS_IN_L2_MEGABYTES)
     reduce = c.reduce + c.reduce_megabyte * part_megabytes + c.reduce_spill * spilled + c.reduce_part * global_split
     return start + waves + end + split[2] * reduce + _copies(shape, configs, c)
+
+
+def _first_stage(shape: Shape, configs: Configs, c: Constants) -> Array:
+    """Nothing hides the first loads. Blocks that read one tile without multicast queue up if its rows are ragged."""
+    (height, width), (down, across) = configs.sides(shape), configs.tiles(shape)
+    rows = (np.minimum(configs.rows, height) + np.minimum(configs.cols, width)) * configs.depth / SPAN
+    readers = np.maximum(across / configs.across, down / configs.down)
+    return c.first_row * rows + c.ragged_reader * readers * (-shape.k % SPAN / SPAN)
 
 
 def _fragments(shape: Shape, configs: Configs) -> NDArray[np.bool_]:
