@@ -46,7 +46,7 @@ def list_tiles(scheduler: Scheduler, corners: cute.Tensor) -> None:
 
 def unit_corners(scheduler: Scheduler, count: int) -> list[list[int]]:
     """The first row and column of the first `count` units, from the kernels' own code in the simulator."""
-    corners = torch.empty(count, 2, dtype=torch.int32)
+    corners = torch.empty(count, 2, dtype=torch.int32, device="cpu")
     with simulate("sm_80"):
         Launch(list_tiles, scheduler, corners, grid=ceil_div(count, 128), block=128).run()
     return corners.tolist()

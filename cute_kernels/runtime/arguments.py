@@ -99,7 +99,9 @@ class Scalar:
             return [number]
         (value,) = struct.unpack("d", struct.pack("q", number))
         half = {cutlass.Float16: torch.float16, cutlass.BFloat16: torch.bfloat16}.get(self.dtype)
-        return [value if half is None else torch.tensor(value, dtype=half).view(torch.int16).numpy().tobytes()]
+        return [
+            value if half is None else torch.tensor(value, dtype=half, device="cpu").view(torch.int16).numpy().tobytes()
+        ]
 
 
 @dataclass(frozen=True)

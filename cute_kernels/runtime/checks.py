@@ -1,6 +1,7 @@
 """Checks of tensor arguments that every op shares."""
 
 import torch
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from primitives import View
@@ -13,6 +14,8 @@ def check_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...]) -> N
         raise TypeError(f"{name} is a nested or {value.layout} tensor; pass a dense one")
     if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not is_fake(value):
         raise TypeError(f"{name} is a {type(value).__name__}, which has no memory of its own; pass a plain tensor")
+    if is_functorch_wrapped_tensor(value):
+        raise TypeError(f"{name} comes from torch.vmap or torch.func; pass a plain tensor, and use torch.autograd")
     if value.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {value.dtype}; convert it to {' or '.join(map(str, dtypes))}")
     if value.is_neg():

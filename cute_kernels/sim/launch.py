@@ -168,7 +168,7 @@ class Launch:
         self.memory = GlobalMemory(spans)
 
     def _allocate(self, variables: Sequence[Variable], name: str) -> Span:
-        storage = torch.zeros(sum(each.size + each.alignment for each in variables), dtype=torch.uint8)
+        storage = torch.zeros(sum(each.size + each.alignment for each in variables), dtype=torch.uint8, device="cpu")
         self._storage.append(storage)
         data, start = storage.numpy(), storage.data_ptr()
         end = start

@@ -158,3 +158,17 @@ def test_the_cpu_is_no_fallback_even_after_a_simulation():
         ck.gemm(a, b)
     with pytest.raises(ValueError, match="a is on cpu; move it to a CUDA device"):
         ck.gemm(a, b)
+
+
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad])
+def test_function_transforms_are_refused_by_name(transform):
+    x = torch.ones(8, 8, dtype=BF16)
+    with ck.simulate("sm_90a"), pytest.raises(TypeError, match=r"a comes from torch\.vmap or torch\.func"):
+        transform(lambda a: ck.gemm(a, x).sum())(x)
+
+
+def test_the_simulator_ignores_the_default_device():
+    x = torch.ones(8, 8, dtype=BF16)
+    with ck.simulate("sm_90a"), torch.device("meta"):
+        result = ck.gemm(x, x)
+    assert_equal(result, 8 * x)
