@@ -40,7 +40,7 @@ _DIRECT_TIME = 0.1
 # A gate that is not fused: its launch, and the whole GPU's time for the extra traffic of 1024 sums.
 _GATE_LAUNCH, _GATE_TIME = 1.5, 0.003
 # The spare registers that an epilogue needs for each of these.
-_ACTIVATION_REGISTERS, _STRIDED_REGISTERS, _DIRECT_REGISTERS = 48, 64, 80
+_ACTIVATION_REGISTERS, _TALL_REGISTERS, _STRIDED_REGISTERS, _DIRECT_REGISTERS = 48, 64, 64, 80
 
 
 @functools.cache
@@ -179,7 +179,6 @@ def grain(shape: Shape, paired: bool = False) -> int:
 
 
 def _tilings(problem: Problem) -> tuple[Tiling, ...]:
-    """The menu, less the tilings that leave the epilogue too few registers."""
     if problem.precision == "split":
         return menus.SPLIT
     if Arithmetic.of(problem).promoted:
@@ -188,16 +187,24 @@ def _tilings(problem: Problem) -> tuple[Tiling, ...]:
         return few if problem.has_block_scales else menus.PROMOTED
     if Arithmetic.of(problem).through_registers or Arithmetic.of(problem.swapped()).through_registers:
         return menus.TRANSPOSING
-    tilings = menus.for_columns(problem.sizes[1], grain(shape_of(problem), problem.gated or problem.a.itemsize == 1))
+    n, multiple = problem.sizes[1], grain(shape_of(problem), problem.gated or problem.a.itemsize == 1)
+    return tuple(dict.fromkeys(menus.trimmed(_roomy(t, problem), n, multiple) for t in menus.for_columns(n)))
+
+
+def _roomy(tiling: Tiling, problem: Problem) -> Tiling:
+    """The tiling, or the nearest that leaves the epilogue enough registers."""
     if problem.activation is None and problem.residual is None and problem.scales is None:
-        return tilings
+        return tiling
     needed = _ACTIVATION_REGISTERS if problem.residual is None and problem.kept is None else _DIRECT_REGISTERS
     needed = needed if tma_can_store(problem.out) else max(needed, _STRIDED_REGISTERS)
-    roomy = tuple(tiling for tiling in tilings if hopper.spare_registers(tiling, tiling.held_registers) >= needed)
-    if problem.gated or problem.activation in (None, "relu"):
-        return roomy
-    # These would spill a few registers, and neither hides a heavy activation.
-    return tuple(t for t in roomy if t.schedule != "overlapped" and (t.rows < 256 or t.cols < 192))
+    # A heavy activation makes the overlapped and the tallest tiles spill a few registers.
+    heavy = not problem.gated and problem.activation not in (None, "relu")
+    if tiling.schedule == "overlapped" and (heavy or hopper.spare_registers(tiling, tiling.held_registers) < needed):
+        tiling = replace(tiling, schedule="cooperative")
+    needed = max(needed, _TALL_REGISTERS) if heavy and tiling.rows == 256 else needed
+    while hopper.spare_registers(tiling, tiling.held_registers) < needed and tiling.cols > 128:
+        tiling = replace(tiling, cols=tiling.cols - 16)
+    return tiling
 
 
 def choose(problem: Problem, device: Device) -> GemmConfig:

@@ -12,7 +12,7 @@ from cute_kernels.gemm.cluster_sum import ClusterSum
 from cute_kernels.gemm.config import MAX_CLUSTER, Tiling
 from cute_kernels.gemm.epilogue import ROWS, Corner, Epilogue, Fetched, Subtile, subtiles
 from cute_kernels.gemm.global_sum import GlobalSum, quad_at
-from cute_kernels.gemm.hopper_spans import Spans
+from cute_kernels.gemm.hopper_spans import Spans, can_lead
 from cute_kernels.gemm.pipeline import Pipeline
 from cute_kernels.gemm.scheduler import Scheduler, Work
 from cute_kernels.indexing import pick
@@ -48,6 +48,21 @@ class Consumer:
         """Which of a tile's runs of rows is this warpgroup's."""
         return self.warp >> 2 if self.tiling.warpgroup_rows < self.tiling.rows else 0
 
+    @property
+    def overlapped(self) -> bool:
+        """Whether a finished tile is held in registers, and stored during the next one's steps."""
+        return self.tiling.schedule == "overlapped" and self.epilogue.dtype.width == 16
+
+    @property
+    def leads(self) -> bool:
+        """Whether it is held in those of the partial sums, and stored during the next one's first step."""
+        large = self.tiling.schedule == "cooperative" and not self.tiling.sums_in_cluster
+        return large and self.epilogue.dtype.width == 16 and can_lead(self.pipeline)
+
+    def spans(self) -> Spans:
+        lane = threads.settled(threads.lane_index())
+        return Spans(self.pipeline, self.tiling.warpgroup_rows // 64, self.share, self.warp, lane)
+
     def is_whole(self, work: Work) -> Boolean | bool:
         return self.epilogue.gated or work.is_whole
 
@@ -80,17 +95,7 @@ class Consumer:
     def run(self) -> None:
         scheduler, tiling, arithmetic = self.scheduler, self.tiling, self.pipeline.arithmetic
         pingpong, release = tiling.schedule == "pingpong", self.releaser()
-        spans = Spans(
-            self.pipeline, tiling.warpgroup_rows // 64, self.share, self.warp, threads.settled(threads.lane_index())
-        )
-        # A finished tile may be held in `values`, and stored during the next one's steps, or during its first alone.
-        overlapped = tiling.schedule == "overlapped" and self.epilogue.dtype.width == 16
-        leads = (
-            spans.can_lead
-            and tiling.schedule == "cooperative"
-            and self.epilogue.dtype.width == 16
-            and not tiling.sums_in_cluster
-        )
+        spans, overlapped, leads = self.spans(), self.overlapped, self.leads
         # With block scales, the tensor cores would wait for the instructions at the top of the loop.
         unroll = 2 if leads and self.pipeline.scales is not None else 1
         acc = cute.make_rmem_tensor(tiling.accumulators, arithmetic.sum_type)
@@ -144,7 +149,7 @@ class Consumer:
             if cutlass.const_expr(self.cluster_sum is not None):
                 self.sum_and_store(acc, values, fetched, done)
             else:
-                self.write(acc, values, fetched, done, overlapped or leads)
+                self.write(acc, values, fetched, done)
 
         if cutlass.const_expr(overlapped or leads):
             self.store_held(values, held, held_subtiles)
@@ -158,17 +163,17 @@ class Consumer:
         return work
 
     @cute.jit
-    def write(self, acc: cute.Tensor, values: cute.Tensor, fetched: Fetched, work: Work, hold: Constexpr[bool]) -> None:
+    def write(self, acc: cute.Tensor, values: cute.Tensor, fetched: Fetched, work: Work) -> None:
         if self.is_whole(work):
             corner = self.corner(work)
             for subtile in self.subtiles:
                 subtile.of(values).store(self.finish(acc, fetched, subtile, corner))
-                if cutlass.const_expr(not hold):
+                if cutlass.const_expr(not (self.overlapped or self.leads)):
                     self.store(values, subtile, corner)
         else:
             for subtile in self.subtiles:
                 self.store_part(subtile.of(acc).load(), subtile, work.slot)
-            if cutlass.const_expr(hold and self.pipeline.arithmetic.promoted):
+            if cutlass.const_expr(self.leads):
                 values.fill(0)  # Otherwise the old values would keep their registers through all the steps.
 
     @cute.jit

@@ -85,16 +85,6 @@ class Spans:
                 )
         return ahead
 
-    @property
-    def can_lead(self) -> bool:
-        arithmetic = self.pipeline.arithmetic
-        return (
-            arithmetic.promoted
-            and not arithmetic.through_registers
-            and not arithmetic.signed
-            and self.pipeline.spans == 1
-        )
-
     def lead(self, acc: cute.Tensor, full: Full) -> None:
         """Start a tile's first step in `acc` itself, which leaves the registers of the partial sums free meanwhile."""
         for block in range(self.blocks):
@@ -137,6 +127,12 @@ class Spans:
                 right = cute.local_tile(right, (pipeline.b.rows, splitting.SPAN // ways), (0, way))
             wgmma.mma(targets[way], left, right, accumulate=i > 0 or keep, signed=arithmetic.signed)
         wgmma.commit()
+
+
+def can_lead(pipeline: Pipeline) -> bool:
+    """Whether a step is one span of promoted float32 sums, from shared memory alone."""
+    arithmetic = pipeline.arithmetic
+    return arithmetic.promoted and not arithmetic.through_registers and not arithmetic.signed and pipeline.spans == 1
 
 
 def _next_if(condition: Boolean, ring: Ring, cursor: Cursor) -> Cursor:

@@ -187,9 +187,8 @@ SPLIT = (
 TILINGS = tuple(dict.fromkeys(tiling for menu in MENUS.values() for tiling in menu))
 
 
-def for_columns(n: int, grain: int) -> tuple[Tiling, ...]:
-    menu = next(menu for limit, menu in MENUS.items() if n <= limit)
-    return tuple(dict.fromkeys(trimmed(tiling, n, grain) for tiling in menu))
+def for_columns(n: int) -> tuple[Tiling, ...]:
+    return next(menu for limit, menu in MENUS.items() if n <= limit)
 
 
 def trimmed(tiling: Tiling, n: int, grain: int) -> Tiling:

@@ -18,6 +18,11 @@ _THREADS = 256
 _ROWS_PER_THREAD = 8
 
 
+def padded_length(length: int, itemsize: int) -> int:
+    """TMA needs rows of whole 16-byte units, and is fastest when they do not straddle 128-byte lines."""
+    return round_up(length, (128 if length * itemsize > 512 else 16) // itemsize)
+
+
 def padded(view: View, buffer: Placeholder) -> tuple[View, int]:
     """A layout in `buffer` for a copy of `view` that keeps its broadcast batches, and its bytes.
 
@@ -25,8 +30,7 @@ def padded(view: View, buffer: Placeholder) -> tuple[View, int]:
     """
     flip = view.itemsize == 2 and not is_row_major(view)
     *outer, length = distinct(transposed(view) if flip else view).shape
-    # TMA is fastest when the rows of a box do not straddle 128-byte lines.
-    shape = (*outer, round_up(length, (128 if length * view.itemsize > 512 else 16) // view.itemsize))
+    shape = (*outer, padded_length(length, view.itemsize))
     strides = tuple(0 if size == 1 else stride for size, stride in zip(shape, contiguous_strides(shape), strict=True))
     copy = View(0, view.dtype, (*view.shape[:-2], outer[-1], length), strides, buffer)
     return transposed(copy) if flip else copy, math.prod(shape) * view.itemsize

@@ -5,7 +5,7 @@ from functools import partial
 
 from cutlass import Float32
 
-from cute_kernels.gemm import architectures, pointwise
+from cute_kernels.gemm import architectures, pointwise, repack
 from cute_kernels.gemm.config import GemmConfig, Tiling
 from cute_kernels.gemm.global_sum import GlobalSum
 from cute_kernels.gemm.grouped import choice
@@ -94,7 +94,7 @@ class GroupedPlanner(Planner):
         aligned = view.address % 16 == 0 and pitch % unit == 0 and 0 < pitch * view.itemsize < 2**32
         if aligned and (length == 1 or view.strides[1] == 1):
             return view.restride(view.shape, (pitch, 1))
-        padded = self.workspace((rows, round_up(length, 8 * unit if length > 256 else unit)), view.dtype)
+        padded = self.workspace((rows, repack.padded_length(length, view.itemsize)), view.dtype)
         copy = padded.restride(view.shape, padded.strides)
         self.copies += copies.copy(view, copy, self.device)
         return copy
