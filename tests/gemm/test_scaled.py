@@ -65,6 +65,15 @@ def test_any_shape_and_layout(backend, kind, types, data):
     check(backend.device, product, [data.draw(views(shape)) for shape in scale_shapes(kind, m, n, k)], types)
 
 
+@pytest.mark.parametrize("kind", ["row", "block"])
+@pytest.mark.parametrize(("k", "parts"), [(128, 1), (400, 1), (656, 2)])
+@pytest.mark.backends("sm_90a", sm_count=2)
+def test_a_large_tile_is_stored_during_the_next(backend, kind, k, parts):
+    """With one step, with an odd and an even number more, and before a tile that is split."""
+    m, n = (520, 264) if backend.simulated else (5000, 2056)
+    check_dense(backend.device, kind, m, n, k, config=ck.GemmConfig(ck.Tiling(256, 128), global_split=parts))
+
+
 @pytest.mark.parametrize(
     "tiling", [ck.Tiling(128, 192), ck.Tiling(256, 24, 128, swap=True), ck.Tiling(64, 40)], ids=str
 )

@@ -17,6 +17,8 @@ PRODUCTS = [
     ((130, 136, 520), GemmConfig(Tiling(128, 128), (2, 1), cluster_split=2, global_split=2)),
     ((300, 520, 136), GemmConfig(Tiling(128, 256, schedule="overlapped"), (2, 2), prefetch=1 << 16)),
     ((300, 261, 136), GemmConfig(Tiling(128, 128, schedule="pingpong"), (1, 3))),
+    ((301, 136, 136), GemmConfig(Tiling(128, 160, swap=True), (1, 2), width=104)),
+    ((1100, 520, 136), GemmConfig(Tiling(64, 96, swap=True), global_split=2, width=72)),
     ((130, 136, 72), GemmConfig(Tiling(128, 64, schedule="multistage"))),
 ]
 
