@@ -159,11 +159,9 @@ class GemmConfig(Drawable):
                 f"cluster_split is {self.cluster_split}, which needs a cooperative tile of at most 128 × 128; "
                 "use global_split"
             )
-        if self.width is not None and (self.width not in self.tiling.widths or self.cluster_split > 1):
-            widths = [] if self.cluster_split > 1 else list(self.tiling.widths)
-            raise ValueError(
-                f"width is {self.width!r}; with this tiling and cluster_split, pass one of {[None, *widths]}"
-            )
+        widths = [None, *(self.tiling.widths if self.cluster_split == 1 else ())]
+        if self.width not in widths or not isinstance(self.width, int | None):
+            raise ValueError(f"width is {self.width!r}; with this tiling and cluster_split, pass one of {widths}")
         if self.tiling.schedule == "multistage" and self.multicast != (1, 1):
             raise ValueError(f"multicast is {self.multicast}, and the multistage schedule has no clusters; pass (1, 1)")
         if self.multicast[0] % self.tiling.cta_group:
