@@ -14,6 +14,8 @@ from cute_kernels.indexing import ceil_div
 ROUNDS = 9
 IDLE_SECONDS = 0.02
 _REPLAY_MICROSECONDS = 1000
+# Inputs so small that there are more sets of them take less time on the GPU than on the host, cached or not.
+_HOST_BOUND_SETS = 100
 
 Inputs = tuple[torch.Tensor, ...]
 
@@ -74,7 +76,8 @@ def compare(
 
     Without `graphs` the calls come from Python, and the time includes whatever the GPU waits for the host.
     """
-    calls = len(sets) * math.ceil(_REPLAY_MICROSECONDS / (len(sets) * (floor + 2)))
+    sets, overhead = (sets, 2) if graphs else (sets[:_HOST_BOUND_SETS], 10)
+    calls = len(sets) * math.ceil(_REPLAY_MICROSECONDS / (len(sets) * (floor + overhead)))
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         runs = {
