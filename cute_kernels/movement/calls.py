@@ -103,13 +103,13 @@ class Call:
         arguments = [view.source for view in views if view is not None]
         self.launches = LaunchSequence(launches, arguments, buffers or {}, device)
         self.run = self.launches.run
-        self._size, *self._spans = (checks.span(view) for view in views if view is not None)
+        self.spans = [checks.span(view) for view in views if view is not None]
 
     def overlaps(self, start: int, *inputs: int) -> bool:
         """Whether the memory from the first tensor's address to its end holds any of another."""
-        size, spans = self._size, self._spans
-        for i, address in enumerate(inputs):
-            if spans[i] and -spans[i] < address - start < size:
+        spans = self.spans
+        for i, address in enumerate(inputs, 1):
+            if spans[i] and -spans[i] < address - start < spans[0]:
                 return True
         return False
 

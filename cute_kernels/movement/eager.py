@@ -55,16 +55,16 @@ def gather_rows(x: Tensor, index: Tensor) -> Tensor:
 def scatter_add_rows(out: Tensor, index: Tensor, src: Tensor, weights: Tensor | None) -> None:
     """With no result to allocate, most of a small call's time is its key. So the usual call has a shorter one."""
     repeatable = _get_deterministic_algorithms()
-    tensors = (out, index, src) if weights is None else (out, index, src, weights)
     try:
         x, y, z = out.data_ptr(), index.data_ptr(), src.data_ptr()
         options = (out.shape, src.shape, repeatable, mode())
         usual = weights is None and x and y and z and not (x | y | z) & 15
-        for matches, call in _usual_scatters.get(options, ()) if usual else ():
-            if matches(*tensors) and not call.overlaps(x, y, z):
+        for matches, size, y_size, z_size, native, pick in _usual_scatters.get(options, ()) if usual else ():
+            if not (-y_size < y - x < size or -z_size < z - x < size) and matches(out, index, src):
                 _increment_version((out,))
-                call.launches.native(*call.launches.pick((x, y, z)))
+                native(*pick((x, y, z)))
                 return
+        tensors = (out, index, src) if weights is None else (out, index, src, weights)
         call = _calls.get(key := ("scatter", *map(layout, tensors), options))
     except _NO_KEY:
         calls.check_scatter(out, index, src, weights)
@@ -77,7 +77,7 @@ def scatter_add_rows(out: Tensor, index: Tensor, src: Tensor, weights: Tensor | 
     _increment_version((out,))
     call.run(*tensors)
     if usual and call.launches.native is not None:
-        add_variant(_usual_scatters, options, tensors, call)
+        add_variant(_usual_scatters, options, tensors, *call.spans, call.launches.native, call.launches.pick)
 
 
 def summed_rows(src: Tensor, index: Tensor, rows: int) -> Tensor:

@@ -87,8 +87,10 @@ class Move:
         if self.units <= MAX_UNITS:
             yield self
             return
-        dim, axis = max(enumerate(self.axes), key=lambda item: item[1].size)
-        # A cut at a power of two keeps the alignment.
+        # The outermost cut shortens the fewest runs, and one at a power of two keeps the alignment.
+        ranks = [(axis.size > 1, min(axis.source, axis.target), axis.size) for axis in self.axes]
+        dim = ranks.index(max(ranks))
+        axis = self.axes[dim]
         cut = next_power_of_two(axis.size) // 2
         for start, size in ((0, cut), (cut, axis.size - cut)):
             yield from replace(

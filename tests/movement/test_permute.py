@@ -89,6 +89,7 @@ def test_a_store_does_not_spill_past_a_row(backend):
 def test_a_move_too_large_for_one_launch(backend, dims):
     with planning((move, "MAX_UNITS", 1000)):
         check_permute((75, 88), dims, torch.int64, backend.device)
+        check_permute((3, 35, 40), (0, 1 + dims[0], 1 + dims[1]), torch.int64, backend.device)
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.float8_e5m2, torch.float8_e8m0fnu, BF16, torch.complex64])
