@@ -14,7 +14,7 @@ from cute_kernels.gemm.config import MAX_CLUSTER, MAX_STAGES, GemmConfig, Tiling
 from cute_kernels.gemm.operand import SPAN
 from cute_kernels.gemm.problem import Problem, is_row_major, memory_order, tma_can_store
 from cute_kernels.gemm.shared_memory import SHARED_BYTES, SharedMemory
-from cute_kernels.gemm.timing_model import BAND_ROWS, Array, Configs, Constants, Shape, microseconds
+from cute_kernels.gemm.timing_model import BAND_ROWS, Array, Configs, Constants, Entry, Shape, microseconds
 from cute_kernels.indexing import ceil_div
 from cute_kernels.runtime.device import Device
 from primitives import View
@@ -44,13 +44,17 @@ _ACTIVATION_REGISTERS, _TALL_REGISTERS, _STRIDED_REGISTERS, _DIRECT_REGISTERS = 
 
 
 @functools.cache
-def _launches(tiling: Tiling, split: bool) -> list[GemmConfig]:
+def _launches(tiling: Tiling, split: bool) -> list[Entry]:
     def fits(slices: int) -> bool:
         memories = (SharedMemory.of(tiling, size, slices, split * tiling.b_bytes) for size in (2, 4))
         return all(memory.stages_within(SHARED_BYTES - _SCALE_BYTES) >= 2 for memory in memories)
 
     clusters = itertools.product(_MULTICASTS, list(filter(fits, _CLUSTER_SPLITS if tiling.sums_in_cluster else (1,))))
-    return [GemmConfig(tiling, shape, slices) for shape, slices in clusters if math.prod(shape) * slices <= MAX_CLUSTER]
+    return [
+        Entry(tiling, shape, slices, tiling.cols)
+        for shape, slices in clusters
+        if math.prod(shape) * slices <= MAX_CLUSTER
+    ]
 
 
 class Menu:
@@ -84,7 +88,7 @@ class Menu:
 
     def config(self, index: int, global_split: int, shape: Shape) -> GemmConfig:
         """An entry with the settings that follow from simple rules."""
-        entry = replace(self.entries[index], width=int(self.widths[index]) or None)
+        entry = GemmConfig(*self.entries[index][:3], width=int(self.widths[index]) or None)
         tiling = entry.tiling
         steps = ceil_div(math.ceil(shape.k), tiling.depth * entry.cluster_split)
         whole_waves, last_blocks = (int(count[index]) for count in self.configs.waves(shape))
@@ -94,21 +98,24 @@ class Menu:
         streaming = min(shape.m, shape.n) < _STREAMING_SIDE
         depth = np.clip(streaming * shape.k / (4 * entry.cluster_split), *_PREFETCH_DEPTHS)
         most = _MOST_PREFETCH if entry.multicast == (1, 1) else _MOST_PREFETCH_IN_CLUSTER
-        out_bytes = shape.batch * shape.m * shape.n * shape.out_itemsize
-        config = replace(
+        return replace(
             entry,
             global_split=global_split,
             stages=max(2, min(whole_waves * steps + split_waves * ceil_div(steps, global_split), MAX_STAGES)),
             band=max(1, BAND_ROWS // (tiling.rows * entry.multicast[0])),
             prefetch=int(np.clip(2 * depth * shared_rows, _LEAST_PREFETCH, most)),
-            evict_output=out_bytes > _L2_BYTES and shape.k < 512,
+            evict_output=_overflows_l2(shape) and shape.k < 512,
         )
-        return _by_whole_rows(config) if out_bytes > _L2_BYTES and _suits_whole_rows(config, shape) else config
+
+
+def _overflows_l2(shape: Shape) -> bool:
+    return shape.batch * shape.m * shape.n * shape.out_itemsize > _L2_BYTES
 
 
 def _suits_whole_rows(config: GemmConfig, shape: Shape) -> bool:
     paired = math.prod(config.multicast) == 2 and not config.tiling.swap
-    return paired and shape.m >= 2 * BAND_ROWS and 2 * shape.n * shape.k <= _RESIDENT_BYTES and shape.k <= 2 * _LONG_K
+    short = shape.k <= 2 * _LONG_K and 2 * shape.n * shape.k <= _RESIDENT_BYTES
+    return paired and short and shape.m >= 2 * BAND_ROWS and _overflows_l2(shape)
 
 
 def _by_whole_rows(config: GemmConfig) -> GemmConfig:
@@ -218,4 +225,5 @@ def choose(problem: Problem, device: Device) -> GemmConfig:
         fused &= shape.b_k_major | (menu.configs.cols % 64 == 0)
         times = times + ~fused * gate_time(shape.batch * shape.m * shape.n)
     best = int(times.argmin())
-    return menu.config(best, int(splits[best]), shape)
+    config = menu.config(best, int(splits[best]), shape)
+    return _by_whole_rows(config) if _suits_whole_rows(config, shape) else config

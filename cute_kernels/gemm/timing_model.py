@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cute_kernels.gemm import hopper
-from cute_kernels.gemm.config import MAX_CLUSTER, GemmConfig
+from cute_kernels.gemm.config import MAX_CLUSTER, GemmConfig, Tiling
 from cute_kernels.gemm.operand import SPAN
 from cute_kernels.gemm.scheduler import resident_clusters
 from cute_kernels.gemm.shared_memory import SHARED_BYTES, SharedMemory
@@ -118,10 +118,21 @@ class Shape:
     block_scales: bool = False
 
 
+class Entry(NamedTuple):
+    """What the model reads of a `GemmConfig`, which takes far longer to make."""
+
+    tiling: Tiling
+    multicast: tuple[int, int]
+    cluster_split: int
+    cols: int
+
+
 class Configs:
     """The fields of some configurations, as arrays in which each has its number of `copies` running."""
 
-    def __init__(self, configs: Sequence[GemmConfig], sm_count: int, copies: Any = 1, split: bool = False) -> None:
+    def __init__(
+        self, configs: Sequence[GemmConfig | Entry], sm_count: int, copies: Any = 1, split: bool = False
+    ) -> None:
         def column(values: Sequence[float]) -> Array:
             return np.array(values, dtype=np.float64).repeat(copies)
 

@@ -63,10 +63,10 @@ def test_integers(backend):
     assert_equal(ck.gemm(a, b, config=NARROW), (a.double() @ b.double()).int())
 
 
-def test_the_widths_share_a_kernel(backend):
-    a, b, _ = operands(backend)
+def test_the_widths_share_a_kernel():
+    a, b = torch.ones(200, 80, dtype=BF16), torch.ones(80, 72, dtype=BF16)
     configs = [replace(NARROW, width=width) for width in (64, 96, None)]
-    narrow, wide, fixed = (ck.listings(lambda c=config: ck.gemm(a, b, config=c))[0].ptx for config in configs)
+    narrow, wide, fixed = (ck.listings(ck.gemm, a, b, config=config, arch="sm_90a")[0].ptx for config in configs)
     assert narrow == wide != fixed
 
 
