@@ -1,4 +1,4 @@
-"""Every op at three sizes that had no part in tuning. A large case has about ten times the work of the usual one."""
+"""Every op at three sizes outside the standard cases. A large case has about ten times the work of the usual one."""
 
 import torch
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from cute_kernels.__main__ import main
-from cute_kernels.bench import gemm_cases, report, sizes
+from cute_kernels.bench import gemm_cases, report, runner, sizes
 from cute_kernels.bench.case import h100_floor
 from cute_kernels.bench.runner import Row
 
@@ -82,3 +82,12 @@ def test_large_cases_have_ten_times_the_usual_work():
     for tiny, usual, large in zip(*map(sizes.cases, sizes.SIZES), strict=True):
         assert h100_floor(tiny) < 1
         assert 9 < h100_floor(large) / h100_floor(usual) < 11
+
+
+def test_a_size_replaces_the_standard_cases(command, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a card")
+    monkeypatch.setattr(runner, "run", lambda cases, *_: [Row(c.name, 1, {}, 1, 0, 0, {"ours": 0}) for c in cases])
+    text = command("bench", "gather", "--size", "large", "--memory")
+    assert text.count("gather 900000 of 1500000x1280") == 2
+    assert "Peak memory" in text
