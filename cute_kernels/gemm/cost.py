@@ -50,11 +50,7 @@ def _launches(tiling: Tiling, split: bool) -> list[Entry]:
         return all(memory.stages_within(SHARED_BYTES - _SCALE_BYTES) >= 2 for memory in memories)
 
     clusters = itertools.product(_MULTICASTS, list(filter(fits, _CLUSTER_SPLITS if tiling.sums_in_cluster else (1,))))
-    return [
-        Entry(tiling, shape, slices, tiling.cols)
-        for shape, slices in clusters
-        if math.prod(shape) * slices <= MAX_CLUSTER
-    ]
+    return [Entry(tiling, shape, slices) for shape, slices in clusters if math.prod(shape) * slices <= MAX_CLUSTER]
 
 
 class Menu:
@@ -88,7 +84,7 @@ class Menu:
 
     def config(self, index: int, global_split: int, shape: Shape) -> GemmConfig:
         """An entry with the settings that follow from simple rules."""
-        entry = GemmConfig(*self.entries[index][:3], width=int(self.widths[index]) or None)
+        entry = GemmConfig(*self.entries[index], width=int(self.widths[index]) or None)
         tiling = entry.tiling
         steps = ceil_div(math.ceil(shape.k), tiling.depth * entry.cluster_split)
         whole_waves, last_blocks = (int(count[index]) for count in self.configs.waves(shape))
@@ -185,16 +181,16 @@ def grain(shape: Shape, paired: bool = False) -> int:
     return 16 if paired or shape.k < _LONG_K else 8
 
 
-def _tilings(problem: Problem) -> tuple[Tiling, ...]:
-    if problem.precision == "split":
+def _tilings(problem: Problem, shape: Shape) -> tuple[Tiling, ...]:
+    if shape.split:
         return menus.SPLIT
-    if Arithmetic.of(problem).promoted:
+    if shape.promoted:
         # A tile that meets many blocks of scales has no registers for their products.
         few = tuple(t for t in menus.PROMOTED if (t.cols <= 128 if t.swap else t.cols % 32 == 0))
         return few if problem.has_block_scales else menus.PROMOTED
     if Arithmetic.of(problem).through_registers or Arithmetic.of(problem.swapped()).through_registers:
         return menus.TRANSPOSING
-    n, multiple = problem.sizes[1], grain(shape_of(problem), problem.gated or problem.a.itemsize == 1)
+    n, multiple = problem.sizes[1], grain(shape, problem.gated or problem.a.itemsize == 1)
     return tuple(dict.fromkeys(menus.trimmed(_roomy(t, problem), n, multiple) for t in menus.for_columns(n)))
 
 
@@ -217,7 +213,7 @@ def _roomy(tiling: Tiling, problem: Problem) -> Tiling:
 def choose(problem: Problem, device: Device) -> GemmConfig:
     """The configuration that the timing model expects to be fastest."""
     shape = shape_of(problem)
-    menu = _menu(_tilings(problem), device.sm_count, shape.split, narrows(shape))
+    menu = _menu(_tilings(problem, shape), device.sm_count, shape.split, narrows(shape))
     times, splits = menu.rank(shape, fused_constants(problem))
     if problem.gated:
         fused = menu.can_gate & (splits == 1) & gated.can_load(problem)

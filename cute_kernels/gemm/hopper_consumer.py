@@ -157,7 +157,7 @@ class Consumer:
 
     @cute.jit
     def next_work(self, unit: Int32, work: Work) -> Work:
-        """Called while multiplies are in flight. The branch keeps the compiler from moving the arithmetic past them."""
+        """The branch keeps the compiler from moving the arithmetic past any multiplies that are in flight."""
         if unit < self.scheduler.units:
             work = self.scheduler.work(unit)
         return work

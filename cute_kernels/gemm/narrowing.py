@@ -27,7 +27,7 @@ BLOCK_ROWS = 64
 def can_narrow(problem: Problem) -> bool:
     """TMA can shorten only the outer side of a box, so the tile's columns must be that in `b` and in the output."""
     pieces = (problem.make_a, problem.make_b, problem.make_output, problem.consumer)
-    if any(pieces) or problem.gated or Arithmetic.of(problem).waits or problem.sizes[2] == 0:
+    if any(pieces) or problem.gated or Arithmetic.of(problem).waits:
         return False
     return is_row_major(problem.b) and not is_row_major(problem.out) and tma_can_store(problem.out)
 

@@ -124,7 +124,10 @@ class Entry(NamedTuple):
     tiling: Tiling
     multicast: tuple[int, int]
     cluster_split: int
-    cols: int
+
+    @property
+    def cols(self) -> int:
+        return self.tiling.cols
 
 
 class Configs:

@@ -60,6 +60,7 @@ def scatter_add_rows(out: Tensor, index: Tensor, src: Tensor, weights: Tensor | 
         options = (out.shape, src.shape, repeatable, mode())
         usual = weights is None and x and y and z and not (x | y | z) & 15
         for matches, size, y_size, z_size, native, pick in _usual_scatters.get(options, ()) if usual else ():
+            # `Call.overlaps`, without its loop.
             if not (-y_size < y - x < size or -z_size < z - x < size) and matches(out, index, src):
                 _increment_version((out,))
                 native(*pick((x, y, z)))

@@ -131,7 +131,7 @@ def _owned_time(rows: Rows, index: Index) -> float:
 
 
 def _sparing_time(rows: Rows, index: Index) -> float:
-    shared = -math.expm1(-index.length / index.limit)
+    shared = distinct(index.length, index.limit) / index.limit
     threads = index.length * (87 + rows.lanes * (2.4 * rows.parts + 12.2 * shared)) / _MEGA
     return 6.3 + 0.84 * (shared + _memory_time(rows, index)) + threads
 
